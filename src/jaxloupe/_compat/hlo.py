@@ -1,0 +1,68 @@
+"""XLA's module objects expose neither metadata nor callees, so we read the proto they serialize to."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+try:
+    from jaxlib._hlo import HloPrintOptions
+except ImportError:
+    from jaxlib._jax import HloPrintOptions
+
+# The fields of xla/service/hlo.proto that we read, by number. A star marks a repeated field.
+_SCHEMA = {
+    "Module": {1: "string name", 3: "*Computation computations", 6: "int64 entry_id", 17: "Frames frames"},
+    "Computation": {1: "string name", 2: "*Instruction instructions", 5: "int64 id", 6: "int64 root_id"},
+    "Instruction": {
+        1: "string name",
+        2: "string opcode",
+        7: "Metadata metadata",
+        9: "int64 parameter_number",
+        35: "int64 id",
+        36: "*int64 operand_ids",
+        38: "*int64 called_ids",
+    },
+    "Metadata": {2: "bytes op_name", 15: "int64 frame_id"},
+    "Frames": {1: "*bytes files", 2: "*bytes functions", 3: "*Location locations", 4: "*Frame frames"},
+    "Location": {1: "int64 file_id", 2: "int64 function_id", 3: "int64 line"},
+    "Frame": {1: "int64 location_id", 2: "int64 parent_id"},
+}
+
+
+@functools.cache
+def _module_class() -> Any:
+    from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+
+    Field = descriptor_pb2.FieldDescriptorProto
+    scalars = {"string": Field.TYPE_STRING, "bytes": Field.TYPE_BYTES, "int64": Field.TYPE_INT64}
+    file = descriptor_pb2.FileDescriptorProto(name="hlo.proto", syntax="proto3")
+    for message_name, fields in _SCHEMA.items():
+        message = file.message_type.add(name=message_name)
+        for number, declaration in fields.items():
+            kind, name = declaration.lstrip("*").split()
+            label = Field.LABEL_REPEATED if declaration.startswith("*") else Field.LABEL_OPTIONAL
+            if kind in scalars:
+                message.field.add(name=name, number=number, label=label, type=scalars[kind])
+            else:
+                message.field.add(name=name, number=number, label=label, type_name=f".{kind}")
+    # A pool of our own cannot clash with the XLA protos that TensorFlow registers.
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(file)
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Module"))
+
+
+def module_proto(module: Any) -> Any:
+    return _module_class().FromString(module.as_serialized_hlo_module_proto())
+
+
+def local_id(instruction_id: int) -> int:
+    """An instruction's id holds its computation's in the upper half; operand ids may or may not."""
+    return instruction_id & 0xFFFFFFFF
+
+
+def module_text(module: Any) -> str:
+    """XLA's listing, without metadata."""
+    options = HloPrintOptions()
+    options.print_metadata = False
+    return module.to_string(options)

@@ -1,0 +1,173 @@
+"""Reading and copying Jaxprs. On JAX 0.10 a closed Jaxpr wraps an open one; on 0.12 they are one class."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax._src import core
+from jax._src.interpreters import partial_eval
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+
+AnyJaxpr = Jaxpr | ClosedJaxpr
+
+
+class SubJaxpr(NamedTuple):
+    """A body of an equation. `feeds[i]` is the operand that becomes its input `i`, where that is known."""
+
+    role: str
+    jaxpr: Jaxpr
+    feeds: Sequence[int] | None
+
+
+def opened(jaxpr: AnyJaxpr) -> Jaxpr:
+    return jaxpr if isinstance(jaxpr, Jaxpr) else jaxpr.jaxpr
+
+
+def _jaxprs_in(role: str, value: object) -> Iterator[tuple[str, Jaxpr]]:
+    if isinstance(value, AnyJaxpr):
+        yield role, opened(value)
+    elif isinstance(value, tuple | list):
+        fields = getattr(value, "_fields", None) or [f"{role} {i}" for i in range(len(value))]
+        for field, item in zip(fields, value, strict=True):
+            if not isinstance(item, int):
+                yield from _jaxprs_in(field, item)
+
+
+# Their one body takes the equation's operands in order. Others may have as many inputs by chance.
+_PLAIN_CALLS = frozenset({
+    "call", "checkpoint", "closed_call", "core_call", "custom_jvp_call", "custom_vjp_call",
+    "custom_vmap_call", "eval_jaxpr", "jit", "remat2", "scan", "shard_map",
+})  # fmt: skip
+
+
+def sub_jaxprs(primitive: str, params: Mapping[str, Any], operand_count: int) -> list[SubJaxpr]:
+    """Every Jaxpr among the parameters of a primitive, known to us or not."""
+    operands = range(operand_count)
+    if primitive == "while":
+        first_body_const = params["cond_nconsts"]
+        first_carry = first_body_const + params["body_nconsts"]
+        cond_feeds = [*operands[:first_body_const], *operands[first_carry:]]
+        return [
+            SubJaxpr("cond", opened(params["cond_jaxpr"]), cond_feeds),
+            SubJaxpr("body", opened(params["body_jaxpr"]), operands[first_body_const:]),
+        ]
+    if primitive == "cond":
+        return [SubJaxpr(f"branch {i}", opened(b), operands[1:]) for i, b in enumerate(params["branches"])]
+    found = []
+    for key, value in params.items():
+        for role, jaxpr in _jaxprs_in(key, value):
+            in_order = primitive in _PLAIN_CALLS and len(jaxpr.invars) == operand_count
+            role = "body" if role in ("jaxpr", "call_jaxpr", "call") else role.removesuffix("_jaxpr")
+            found.append(SubJaxpr(role, jaxpr, operands if in_order else None))
+    return found
+
+
+def bodies_of(eqn: JaxprEqn) -> list[SubJaxpr]:
+    if "_prim" in eqn.params:
+        return _expanded(eqn)
+    return sub_jaxprs(eqn.primitive.name, eqn.params, len(eqn.invars))
+
+
+def _expanded(eqn: JaxprEqn) -> list[SubJaxpr]:
+    """A hijax primitive keeps its Jaxprs to itself, so its body is what it expands to."""
+    inputs = [Var(operand.aval) for operand in eqn.invars]
+    outputs = [Var(result.aval) for result in eqn.outvars]
+    alone = eqn.replace(invars=inputs, outvars=outputs, source_info=core.source_info_util.new_source_info())
+    debug = core.DebugInfo("jaxloupe", operation_name(eqn), None, None)
+    high = Jaxpr([], inputs, outputs, [alone], eqn.effects, debug, True)
+    try:
+        low = opened(partial_eval.lower_jaxpr2(ClosedJaxpr(high, ())))
+    except NotImplementedError:
+        return []
+    return [SubJaxpr("body", low, range(len(inputs)) if len(low.invars) == len(inputs) else None)]
+
+
+def operation_name(eqn: JaxprEqn) -> str:
+    return type(eqn.params["_prim"]).__name__ if "_prim" in eqn.params else eqn.primitive.name
+
+
+def parameters_of(eqn: JaxprEqn) -> Mapping[str, Any]:
+    return eqn.params["_prim"].params if "_prim" in eqn.params else eqn.params
+
+
+def is_inlined_while_tracing(params: Mapping[str, Any]) -> bool:
+    """Whether a `jit` leaves no equation of its own, as most of `jax.numpy` does not."""
+    inline = params.get("inline", False)
+    return inline is True or getattr(inline, "name", "") == "JAX_EARLY"
+
+
+def scan_operand_counts(params: Mapping[str, Any]) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carried. The rest are scanned over."""
+    if "ft_in" in params:
+        consts, carry, _ = params["ft_in"].unpack()
+        return len(consts), len(carry)
+    return params["num_consts"], params["num_carry"]
+
+
+def input_names(jaxpr: Jaxpr) -> Sequence[str]:
+    names = jaxpr.debug_info.arg_names
+    return names if names is not None and len(names) == len(jaxpr.invars) else [""] * len(jaxpr.invars)
+
+
+def function_name(jaxpr: Jaxpr) -> str:
+    return (jaxpr.debug_info.func_src_info or "").partition(" at ")[0]
+
+
+def is_dropped(var: Var) -> bool:
+    return isinstance(var, core.DropVar)
+
+
+def type_text(aval: Any) -> str:
+    """`f32[3]`: dtype and shape, without weak type or sharding."""
+    if isinstance(aval, jax.core.ShapedArray):
+        dtype = core.dtypes.short_dtype_name(aval.dtype).replace("void", "float0")
+        return f"{dtype}[{','.join(map(str, aval.shape))}]"
+    return aval.str_short(short_dtypes=True)
+
+
+def literal_value(literal: Literal) -> Any:
+    return getattr(literal.val, "val", literal.val)
+
+
+def with_source_info(jaxpr: AnyJaxpr, source_info_of: Callable[[JaxprEqn], Any]) -> Any:
+    """A copy in which each equation, at any depth, has new source info. Shared bodies stay shared."""
+    copies: dict[int, Any] = {}
+
+    def copy(value: Any) -> Any:
+        if isinstance(value, tuple | list):
+            if not any(_jaxprs_in("", value)):
+                return value
+            items = [copy(item) for item in value]
+            return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+        if not isinstance(value, AnyJaxpr):
+            return value
+        if id(value) not in copies:
+            if isinstance(value, Jaxpr):
+                copies[id(value)] = value.replace(eqns=[copy_eqn(eqn) for eqn in value.eqns])
+            else:
+                copies[id(value)] = value.replace(jaxpr=copy(value.jaxpr))
+        return copies[id(value)]
+
+    def copy_eqn(eqn: JaxprEqn) -> JaxprEqn:
+        params = {key: copy(value) for key, value in eqn.params.items()}
+        return eqn.replace(params=params, source_info=source_info_of(eqn))
+
+    return copy(jaxpr)
+
+
+def with_names(jaxpr: AnyJaxpr, inputs: Sequence[str], outputs: Sequence[str]) -> Any:
+    inner = opened(jaxpr)
+    debug = inner.debug_info._replace(arg_names=tuple(inputs), result_paths=tuple(outputs))
+    renamed = inner.replace(debug_info=debug)
+    return renamed if inner is jaxpr else jaxpr.replace(jaxpr=renamed)
+
+
+def printed_with_sources(jaxpr: AnyJaxpr) -> Iterator[tuple[str, list[Any]]]:
+    """JAX's listing with one equation a line, each line with the tracebacks of the equations it shows."""
+    spans: list[list[tuple[int, int, Any]]] = []
+    # Asking for name stacks is what makes the printer break lines between equations.
+    text = jaxpr.pretty_print(name_stack=True, use_color=False, source_map=spans)
+    for index, line in enumerate(text.split("\n")):
+        yield line, [source for _, _, source in spans[index]] if index < len(spans) else []

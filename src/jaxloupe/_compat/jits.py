@@ -1,0 +1,100 @@
+"""What `jax.jit`, `eqx.filter_jit` and `nnx.jit` remember about the function they wrap."""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import jax
+from equinox._compile_utils import hashable_combine
+from equinox._jit import _JitWrapper
+from jax._src import api_util, core
+from jax._src.sharding_impls import UnspecifiedValue
+from jax.experimental.layout import Format
+
+
+@dataclasses.dataclass(frozen=True)
+class JitSettings:
+    """Positions and keywords are those of a call of the jitted function."""
+
+    library: Literal["jax", "equinox", "nnx"]
+    fun: Callable[..., Any]
+    options: dict[str, Any]
+    static: frozenset[int | str] = frozenset()
+    donates: Callable[[int | str | None], bool] = lambda where: False
+    """Takes a position, a keyword, or None for arrays that belong to `fun` itself."""
+    in_shardings: Any = None
+    out_shardings: Any = None
+    quiet_donation: bool = False
+
+
+def jit_settings(fun: object) -> JitSettings | None:
+    """None unless `fun` is itself a jitted function."""
+    if isinstance(fun, _JitWrapper):
+        return JitSettings(
+            "equinox",
+            hashable_combine(fun._dynamic_fun, fun._static_fun),
+            _passed_on(fun._cached._jit_info),
+            donates=lambda where: fun.donate_first if where == 0 else fun.donate_rest,
+            quiet_donation=fun.filter_warning,
+        )
+    if type(fun) is _JitFunction:
+        info = fun._jit_info
+        return _from_jit_info(
+            "jax",
+            fun._fun,
+            info,
+            _shardings(info.in_shardings_treedef, info.in_shardings_leaves, info.in_layouts_leaves),
+            _shardings(info.out_shardings_treedef, info.out_shardings_leaves, info.out_layouts_leaves),
+        )
+    compilation = sys.modules.get("flax.nnx.transforms.compilation")
+    if compilation and isinstance(fun, compilation.JitWrapped | compilation.SimpleJitWrapped):
+        info, in_shardings = fun.jitted_fn._jit_info, fun.in_shardings
+        if isinstance(in_shardings, tuple | list):
+            # NNX has put None in the places of static arguments; jax.jit leaves those out.
+            in_shardings = tuple(s for i, s in enumerate(in_shardings) if i not in info.static_argnums)
+        if not getattr(fun, "partial_args", ()):
+            return _from_jit_info("nnx", fun.fun, info, in_shardings, fun.out_shardings)
+    return None
+
+
+_JitFunction: Any = type(jax.jit(abs))
+
+
+def _from_jit_info(
+    library: Literal["jax", "nnx"], fun: Any, info: Any, in_shardings: Any, out_shardings: Any
+) -> JitSettings:
+    donated = {*info.donate_argnums, *info.donate_argnames}
+    static = frozenset({*info.static_argnums, *info.static_argnames})
+    return JitSettings(
+        library, fun, _passed_on(info), static, donated.__contains__, in_shardings, out_shardings
+    )
+
+
+def _passed_on(info: Any) -> dict[str, Any]:
+    options = {
+        "keep_unused": info.keep_unused,
+        "compiler_options": dict(info.compiler_options_kvs),
+        "device": info.device,
+        "backend": info.backend,
+    }
+    return {key: value for key, value in options.items() if value}
+
+
+def _shardings(treedef: Any, shardings: Sequence[Any], layouts: Sequence[Any]) -> Any:
+    """The argument as the user gave it to `jax.jit`, which keeps shardings and layouts apart."""
+    given = [None if isinstance(sharding, UnspecifiedValue) else sharding for sharding in shardings]
+    return treedef.unflatten(
+        sharding if layout is None else Format(layout, sharding)
+        for sharding, layout in zip(given, layouts, strict=True)
+    )
+
+
+def pose_as(wrapper: Callable[..., Any], fun: object, name: str, argument_names: Sequence[str]) -> None:
+    """Makes JAX's error messages about `wrapper` speak of `fun` and of these arguments."""
+    wrapper.__name__ = wrapper.__qualname__ = name
+    _, at, place = api_util.fun_sourceinfo(fun).partition(" at ")
+    info = core.DebugInfo("jit", name + at + place, tuple(argument_names), core.lu.initial_result_paths)
+    wrapper.__fun_debug_info__ = info  # type: ignore[attr-defined]

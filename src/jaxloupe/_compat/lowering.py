@@ -1,0 +1,81 @@
+"""Lowering and compiling a traced function, and getting at the XLA modules."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.extend.backend
+from jax._src import config
+
+from jaxloupe._compat.jaxprs import AnyJaxpr
+from jaxloupe._compat.stacks import fresh_traceback_scope
+
+_READ_WHEN_LOWERING = (
+    config.enable_x64,
+    config.default_device,
+    config.default_matmul_precision,
+    config.threefry_partitionable,
+    config.use_shardy_partitioner,
+)
+
+
+class LoweringConfig:
+    """JAX's settings as they are now. Stages are lazy, so a `with` block may have ended before lowering."""
+
+    def __init__(self) -> None:
+        self._values = [(option, option.value) for option in _READ_WHEN_LOWERING]
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for option, value in self._values:
+                stack.enter_context(option(value))
+            yield
+
+
+def lower(traced: jax.stages.Traced, edit: Callable[[AnyJaxpr], AnyJaxpr], platform: str | None) -> Any:
+    """Lowers `edit(jaxpr)` in place of the traced Jaxpr, with hijax primitives expanded and whole stacks."""
+    low = copy.copy(traced.lojax)
+    low._params = {**low._params, "jaxpr": edit(low.jaxpr)}
+    edited = copy.copy(traced)
+    edited._lojax = low
+    with (
+        config.include_full_tracebacks_in_locations(True),
+        config.traceback_in_locations_limit(-1),
+        fresh_traceback_scope(),
+    ):
+        return edited.lower(lowering_platforms=None if platform is None else (platform,))
+
+
+def compile_lowered(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+    # The persistent cache ignores metadata by default: it would serve us another run's stacks, and ours to others.
+    with config.compilation_cache_include_metadata_in_key(True):
+        return lowered.compile()
+
+
+def compiles_for(lowered: Any, platform: str) -> bool:
+    """`compile()` uses the backend of the arguments, whichever platform was lowered for."""
+    return lowered._lowering.compile_args["backend"] is jax.extend.backend.get_backend(platform)
+
+
+def kept_inputs(lowered: Any) -> list[int]:
+    """The Jaxpr inputs that became the module's last parameters. Unused ones are dropped."""
+    hoisted = len(lowered._lowering.const_args)
+    return [i - hoisted for i in sorted(lowered._lowering.compile_args["kept_var_idx"]) if i >= hoisted]
+
+
+def lowered_hlo(lowered: Any) -> Any:
+    return lowered.compiler_ir("hlo").get_hlo_module()
+
+
+def optimized_hlo(compiled: Any) -> Any:
+    return compiled.runtime_executable().hlo_modules()[0]
+
+
+def stablehlo_with_locations(lowered: Any) -> str:
+    """Line for line as `as_text()`, with `loc(...)` added and lines that define location aliases."""
+    return lowered.compiler_ir("stablehlo").operation.get_asm(enable_debug_info=True, large_elements_limit=16)

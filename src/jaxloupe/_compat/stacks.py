@@ -1,0 +1,101 @@
+"""JAX's two records of where an operation came from: the Python traceback and the name stack."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import jax
+from jax._src import source_info_util
+from jax._src.interpreters import partial_eval
+from jax.extend.core import JaxprEqn
+
+Traceback = Any
+
+
+class Tag:
+    """An entry of the name stack that prints as nothing.
+
+    Transformations keep the name stack whole where they cut the traceback, so notes on an operation go here.
+    """
+
+    name = ""
+
+    def wrap(self, stack: list[str]) -> None:
+        pass
+
+
+def name_stack() -> tuple[Any, ...]:
+    """The entries that an operation traced now would get, outermost first."""
+    return source_info_util.current_name_stack().stack
+
+
+def tagged(tag: Tag) -> AbstractContextManager[None]:
+    return source_info_util.set_name_stack(source_info_util.NameStack((*name_stack(), tag)))
+
+
+def is_scope(entry: object) -> bool:
+    return isinstance(entry, source_info_util.Scope)
+
+
+def is_transpose(entry: object) -> bool:
+    return isinstance(entry, source_info_util.Transform) and entry.name == "transpose"
+
+
+def current_traceback() -> Traceback:
+    """The traceback that an operation traced now would get."""
+    return source_info_util.current().traceback
+
+
+def code_positions(traceback: Traceback | None) -> Iterable[tuple[types.CodeType, int]]:
+    """Each frame's code and bytecode offset, outermost first."""
+    if traceback is None:
+        return ()
+    codes, offsets = traceback.raw_frames()
+    return zip(reversed(codes), reversed(offsets), strict=True)
+
+
+def line_number(code: types.CodeType, offset: int) -> int:
+    return source_info_util.Traceback.code_addr2line(code, offset)
+
+
+def fresh_traceback_scope() -> AbstractContextManager[Any]:
+    """Inside it, tracebacks stop short of the caller's frames."""
+    return partial_eval.TracebackScope()
+
+
+def synthetic_traceback(file: str, line: int, function: str) -> Traceback:
+    """A traceback of one frame. JAX can only take them from running code, so we run some."""
+    template = (lambda take: take()).__code__
+    code = template.replace(co_filename=file, co_firstlineno=line, co_name=function, co_qualname=function)
+    with fresh_traceback_scope():
+        return types.FunctionType(code, {})(source_info_util.Traceback.get_traceback)
+
+
+def source_info(traceback: Traceback, entries: Iterable[Any] = ()) -> Any:
+    return source_info_util.SourceInfo(traceback, source_info_util.NameStack(tuple(entries)))
+
+
+def source_of(eqn: JaxprEqn) -> tuple[Traceback | None, tuple[Any, ...]]:
+    """An equation's traceback and name stack entries."""
+    return eqn.source_info.traceback, eqn.source_info.name_stack.stack
+
+
+def scope_text(eqn: JaxprEqn) -> str:
+    """The name stack as JAX prints it, or nothing if it holds transformations alone."""
+    stack = eqn.source_info.name_stack
+    return str(stack) if any(map(is_scope, stack.stack)) else ""
+
+
+def primal_of(value: object) -> object:
+    """Looks through grad and vmap, to the Jaxpr variable or the concrete array that a tracer stands for."""
+    while isinstance(value, jax.core.Tracer):
+        inner = getattr(value, "primal", None)
+        if inner is None:
+            inner = getattr(value, "val", None)
+        if inner is None:
+            break
+        value = inner
+    return value

@@ -1,0 +1,12 @@
+"""How hard Graphviz tries. At full effort a graph of a thousand nodes takes minutes."""
+
+from __future__ import annotations
+
+
+def layout_effort(edge_count: int) -> dict[str, str]:
+    """Graph attributes that keep the layout to seconds."""
+    if edge_count <= 250:
+        return {}
+    if edge_count <= 700:
+        return {"nslimit": "2", "mclimit": "0.3"}
+    return {"nslimit": "0", "nslimit1": "1", "mclimit": "0.01", "splines": "line"}

@@ -1,0 +1,48 @@
+"""Turning any text into a Graphviz label that shows exactly that text."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+MAX_LENGTH = 60
+
+# Graphviz expands `\N` and its kin even inside HTML-like labels.
+_ESCAPES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", '"': "&quot;", "\\": "\\\\"})
+
+
+class Line(NamedTuple):
+    text: str
+    size: int = 0
+    color: str = ""
+    bold: bool = False
+
+
+def printable(text: str) -> str:
+    """Control characters, which SVG cannot hold, become their Python escapes."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def shortened(text: str, limit: int = MAX_LENGTH) -> str:
+    """Cuts the middle, because both ends of a path tell it from its neighbours."""
+    if len(text) <= limit:
+        return text
+    head = (limit - 1) // 2
+    return f"{text[:head]}…{text[head + 1 - limit :]}"
+
+
+def escaped(text: str) -> str:
+    shown = shortened(printable(shortened(text)))
+    return shown.translate(_ESCAPES).encode("ascii", "xmlcharrefreplace").decode()
+
+
+def label(lines: Iterable[Line]) -> str:
+    """An HTML-like label. Quoted labels will not do: Graphviz garbles entities past U+FFFF in them."""
+    parts = []
+    for text, size, color, bold in lines:
+        if not text.strip():
+            continue
+        part = f"<b>{escaped(text)}</b>" if bold else escaped(text)
+        style = (f' point-size="{size}"' if size else "") + (f' color="{color}"' if color else "")
+        parts.append(f"<font{style}>{part}</font>" if style else part)
+    return f"<{'<br/>'.join(parts)}>" if parts else '""'

@@ -1,0 +1,108 @@
+"""Where an operation came from: the calls, scopes and module instances that it was traced inside."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+Path = tuple[str, ...]
+"""A pytree path in pieces, such as `("model", ".blocks", "[2]")`."""
+
+Anchor = Path | int | None
+"""An array: by its path, or by a number if it is an input of a body and so depends on the caller."""
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+    file_label: str
+    """The file without its folder, or the name of a notebook cell."""
+    is_user: bool
+
+    def __str__(self) -> str:
+        return f"{self.file_label}:{self.line}"
+
+
+class Scope(NamedTuple):
+    name: str
+
+
+class ModuleRef(NamedTuple):
+    """A module instance, known by one of the arrays of a module that contains it.
+
+    A jitted block is one body however many blocks run it, so only a call site can say which array that is.
+    """
+
+    anchor: Anchor
+    anchor_path: Path
+    """The path from the containing module to the anchor."""
+    fallback: str
+    """The containing module's name if the anchor leads nowhere."""
+    inner_path: Path = ()
+    """The path from the containing module to this one."""
+    class_name: str = ""
+
+    @property
+    def path(self) -> str:
+        return self._container() + "".join(self.inner_path)
+
+    def _container(self) -> str:
+        if isinstance(self.anchor, tuple) and (depth := len(self.anchor) - len(self.anchor_path)) > 0:
+            # `state['mlp']` and `model.mlp` are the same step, met before and after `nnx.merge`.
+            steps = zip(self.anchor[depth:], self.anchor_path, strict=True)
+            if all(outer.strip(".[']") == inner.strip(".[']") for outer, inner in steps):
+                return "".join(self.anchor[:depth])
+        return self.fallback
+
+
+Step = Frame | Scope | ModuleRef
+
+
+@dataclasses.dataclass(frozen=True, slots=True, eq=False)
+class Origin:
+    """Relative to the body that the operation is in; `within` gives the view from a call site."""
+
+    steps: tuple[Step, ...] = ()
+    """Outermost first."""
+    backward: bool = False
+    arguments: Mapping[int, Anchor] = dataclasses.field(default_factory=dict)
+    """For an operation that has a body: the arrays that it passes to the body's inputs."""
+
+    def within(self, caller: Origin) -> Origin:
+        steps, arguments = self.steps, self.arguments
+        if passed := caller.arguments:
+
+            def outside(anchor: Anchor) -> Anchor:
+                return passed.get(anchor, anchor) if isinstance(anchor, int) else anchor
+
+            steps = tuple(s._replace(anchor=outside(s.anchor)) if type(s) is ModuleRef else s for s in steps)
+            arguments = {**passed, **{key: outside(anchor) for key, anchor in arguments.items()}}
+        return Origin(caller.steps + steps, self.backward or caller.backward, arguments or passed)
+
+    @property
+    def frames(self) -> list[Frame]:
+        return [step for step in self.steps if type(step) is Frame]
+
+    @property
+    def line(self) -> Frame | None:
+        """The innermost frame of the user's; without one, the innermost of a library."""
+        frames = self.frames
+        return next((frame for frame in reversed(frames) if frame.is_user), frames[-1] if frames else None)
+
+    @property
+    def module(self) -> str | None:
+        """The path of the innermost module instance."""
+        return next((step.path for step in reversed(self.steps) if type(step) is ModuleRef), None)
+
+
+NOWHERE = Origin()
+
+
+def lines_of(origin: Origin, callers: Sequence[Frame]) -> Sequence[Frame]:
+    """The lines to show for an operation in a body that is called from the lines `callers`."""
+    own = origin.line
+    if own is None or (not own.is_user and any(frame.is_user for frame in callers)):
+        return callers
+    return (own,)

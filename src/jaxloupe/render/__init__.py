@@ -1,0 +1,1 @@
+"""Running Graphviz and writing what it draws."""

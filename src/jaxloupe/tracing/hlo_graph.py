@@ -1,0 +1,138 @@
+"""An XLA module as a `Graph`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from jaxloupe._compat import hlo
+from jaxloupe.graph.model import WHOLE, Body, Graph, Node, Operand, Port, Region
+from jaxloupe.graph.origin import Origin
+from jaxloupe.tracing.hlo_text import HloListing, types_and_attributes
+
+OriginOfFrames = Callable[[Iterable[tuple[str, int, str]]], Origin]
+
+
+def hlo_graph(
+    module: Any,
+    listing: HloListing,
+    origin_of: OriginOfFrames,
+    name: str,
+    inputs: Sequence[str],
+    outputs: Sequence[str],
+) -> Graph:
+    """`inputs` and `outputs` name the last parameters and results. Tokens and large constants come before."""
+    proto = hlo.module_proto(module)
+    converter = _Converter(proto, listing, origin_of)
+    for computation in proto.computations:  # Callees come first.
+        converter.add(computation)
+    main = converter.regions[proto.entry_id]
+    main.name = name
+    _name_inputs(main, inputs)
+    _add_outputs(main, outputs)
+    return Graph(main)
+
+
+def _name_inputs(main: Region, names: Sequence[str]) -> None:
+    extra = len(main.inputs) - len(names)
+    if extra < 0:  # TPUs take thousands of arguments as one tuple.
+        return
+    for position, index in enumerate(main.inputs):
+        node = main.nodes[index]
+        if position >= extra:
+            node.name = names[position - extra]
+        else:
+            node.name = "token" if node.types == ("token[]",) else f"const{position}"
+
+
+def _add_outputs(main: Region, names: Sequence[str]) -> None:
+    """A root tuple only gathers the results, so output nodes take its place."""
+    (root,) = main.results
+    assert isinstance(root, Port)
+    node = main.nodes[root.node]
+    results: Sequence[Operand]
+    if node.op == "tuple" and node.operands and root.node == len(main.nodes) - 1:
+        results = main.nodes.pop().operands
+    else:
+        results = [Port(root.node, position) for position in range(len(node.types))]
+    main.results = tuple(results)
+    extra = len(results) - len(names)
+    for position, result in enumerate(results):
+        types = main.type_of(result)
+        unnamed = "token" if types == ("token[]",) else f"result[{position}]"
+        main.add(
+            Node(
+                "output",
+                "output",
+                types,
+                (result,),
+                names[position - extra] if 0 <= extra <= position else unnamed,
+            )
+        )
+
+
+class _Converter:
+    def __init__(self, proto: Any, listing: HloListing, origin_of: OriginOfFrames) -> None:
+        self.regions: dict[int, Region] = {}
+        self._definitions = listing.definitions()
+        self._origin = functools.cache(lambda frame_id: origin_of(_frames(proto.frames, frame_id)))
+
+    def add(self, computation: Any) -> None:
+        region = self.regions[computation.id] = Region(
+            computation.name.rpartition(".")[0] or computation.name
+        )
+        ports: dict[int, Port] = {}
+        parameters = {}
+        for instruction in computation.instructions:  # Operands come first.
+            operands = tuple(ports[hlo.local_id(operand)] for operand in instruction.operand_ids)
+            index = region.add(self._node(computation.name, instruction, operands))
+            ports[hlo.local_id(instruction.id)] = Port(index, WHOLE)
+            if instruction.opcode == "parameter":
+                parameters[instruction.parameter_number] = index
+        region.inputs = [parameters[number] for number in sorted(parameters)]
+        region.results = (ports[hlo.local_id(computation.root_id)],)
+
+    def _node(self, computation: str, instruction: Any, operands: tuple[Port, ...]) -> Node:
+        op, native = instruction.opcode, (computation, instruction.name)
+        types, attributes = types_and_attributes(self._definitions[native], op)
+        node = Node("operation", op, types, operands, "", attributes, native=native)
+        node.origin = self._origin(instruction.metadata.frame_id)
+        if op == "parameter":
+            node.kind, node.name = "input", f"parameter {instruction.parameter_number}"
+        elif op == "constant":
+            node.kind = "constant"
+        elif op == "custom-call":
+            node.name = dict(attributes).get("custom_call_target", "").strip('"')
+            node.attributes = tuple(pair for pair in attributes if pair[0] != "custom_call_target")
+        if instruction.called_ids:
+            node.bodies = _bodies(
+                op, [self.regions[callee] for callee in instruction.called_ids], len(operands)
+            )
+        if op == "call":
+            node.name = node.bodies[0].region.name
+        return node
+
+
+def _bodies(op: str, callees: list[Region], operand_count: int) -> tuple[Body, ...]:
+    if op == "while":
+        body, condition = callees
+        return Body("cond", condition, [0], relative=False), Body("body", body, [0], relative=False)
+    if op == "conditional":
+        return tuple(Body(f"branch {i}", callee, [i + 1], relative=False) for i, callee in enumerate(callees))
+    if op in ("call", "fusion"):
+        return (Body("body", callees[0], range(operand_count), relative=op == "call"),)
+    roles = ("select", "scatter") if op == "select-and-scatter" else ["to_apply"] * len(callees)
+    return tuple(Body(role, callee, relative=False) for role, callee in zip(roles, callees, strict=True))
+
+
+def _frames(index: Any, frame_id: int) -> list[tuple[str, int, str]]:
+    """Outermost first. Every id in the index counts from 1, and 0 is none."""
+    frames: list[tuple[str, int, str]] = []
+    while 0 < frame_id <= len(index.frames) and len(frames) <= len(index.frames):
+        frame = index.frames[frame_id - 1]
+        location = index.locations[frame.location_id - 1]
+        file, function = index.files[location.file_id - 1], index.functions[location.function_id - 1]
+        frames.append((file.decode(errors="replace"), location.line, function.decode(errors="replace")))
+        frame_id = frame.parent_id
+    return frames[::-1]
