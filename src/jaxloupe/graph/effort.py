@@ -9,4 +9,4 @@ def layout_effort(edge_count: int) -> dict[str, str]:
         return {}
     if edge_count <= 700:
         return {"nslimit": "2", "mclimit": "0.3"}
-    return {"nslimit": "0", "nslimit1": "1", "mclimit": "0.01", "splines": "line"}
+    return {"nslimit": "0", "mclimit": "0.01", "splines": "line"}

@@ -45,4 +45,8 @@ def label(lines: Iterable[Line]) -> str:
         part = f"<b>{escaped(text)}</b>" if bold else escaped(text)
         style = (f' point-size="{size}"' if size else "") + (f' color="{color}"' if color else "")
         parts.append(f"<font{style}>{part}</font>" if style else part)
-    return f"<{'<br/>'.join(parts)}>" if parts else '""'
+    if len(parts) < 2:
+        return f"<{parts[0]}>" if parts else '""'
+    # Lines parted by <br/> touch, and sit above the middle.
+    rows = "".join(f"<tr><td>{part}</td></tr>" for part in parts)
+    return f'<<table border="0" cellspacing="0" cellpadding="1">{rows}</table>>'

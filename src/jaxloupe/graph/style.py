@@ -8,6 +8,7 @@ from typing import NamedTuple
 from jaxloupe.graph.labels import Line
 from jaxloupe.graph.model import Node
 
+FONT = "Arial,Helvetica,sans-serif"
 INK = "#1f2933"
 MUTED = "#5b6673"
 EDGE = "#7b8794"
@@ -102,10 +103,10 @@ def lines_for(node: Node) -> list[Line]:
 
 def preamble(title_label: str) -> list[str]:
     return [
-        f'graph [fontname="Helvetica" fontsize=13 fontcolor="{INK}" labelloc=t label={title_label}'
-        " nodesep=0.25 ranksep=0.3 pad=0.15 newrank=true]",
-        f'node [fontname="Helvetica" fontsize=11 fontcolor="{INK}" shape=box style="filled,rounded"'
-        ' margin="0.11,0.05" width=0.4 height=0.3 penwidth=0.9]',
-        f'edge [fontname="Helvetica" fontsize=8 fontcolor="{MUTED}" color="{EDGE}" arrowsize=0.6 penwidth=0.9'
+        f'graph [fontname="{FONT}" fontsize=13 fontcolor="{INK}" labelloc=t label={title_label}'
+        " nodesep=0.25 ranksep=0.35 pad=0.15 newrank=true]",
+        f'node [fontname="{FONT}" fontsize=11 fontcolor="{INK}" shape=box style="filled,rounded"'
+        ' margin="0.1,0.03" width=0.4 height=0.3 penwidth=0.9]',
+        f'edge [fontname="{FONT}" fontsize=8 fontcolor="{MUTED}" color="{EDGE}" arrowsize=0.6 penwidth=0.9'
         " labeldistance=1.3 labelangle=-40]",
     ]

@@ -68,7 +68,11 @@ def _dimension_numbers(op: str, numbers: Any) -> Iterator[tuple[str, str]]:
 
 
 def _axes(axes: Any) -> str:
-    return f"({','.join(str(axis) for axis in axes)})"
+    return _in_brackets([str(axis) for axis in axes])
+
+
+def _in_brackets(items: list[str]) -> str:
+    return f"({items[0]},)" if len(items) == 1 else f"({','.join(items)})"
 
 
 def _layout(spec: tuple[int, ...], letters: str) -> str:
@@ -99,5 +103,5 @@ def _text(value: Any) -> str | None:
         items = [_text(item) for item in value]
         texts = [item for item in items if item is not None]
         if len(texts) == len(items):
-            return f"({','.join(sorted(texts) if isinstance(value, frozenset) else texts)})"
+            return _in_brackets(sorted(texts) if isinstance(value, frozenset) else texts)
     return None
