@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 import sys
@@ -70,3 +71,16 @@ def without_wrapper_fields(path: tuple[str, ...]) -> tuple[str, ...]:
     """`filter_vmap(model)` keeps the model in a private field, which the user never wrote."""
     root, *rest = path
     return (root, *itertools.dropwhile("._fun".__eq__, rest))
+
+
+def static_attributes(node: object) -> dict[str, Any]:
+    """What a pytree node holds by name, where that can be told. Its children are among these."""
+    if nnx_types() and isinstance(node, nnx().Variable):
+        return dict(node.get_metadata())
+    found = dict(getattr(node, "__dict__", {}))
+    if dataclasses.is_dataclass(node):
+        found |= {f.name: getattr(node, f.name) for f in dataclasses.fields(node) if hasattr(node, f.name)}
+    return {name: value for name, value in found.items() if not name.startswith("_pytree__")}
+
+
+NNX_SHARDING_KEY = "out_sharding"

@@ -1,0 +1,71 @@
+"""The parts of JAX's arrays that stacking needs and the public API hides or makes slow."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src import config, core
+from jax._src.array import ArrayImpl as ArrayImpl
+from jax._src.interpreters import pxla
+from jax._src.lax import lax
+from jax._src.lib import xla_client
+from jax._src.sharding_impls import SingleDeviceSharding as SingleDeviceSharding
+from jaxtyping import Array, Shaped
+
+_aval = operator.attrgetter("aval")
+_committed = operator.attrgetter("_committed")
+_sharding = operator.attrgetter("_sharding")
+
+
+def all_alike(arrays: Sequence[Any]) -> bool:
+    """Whether concrete arrays agree in type and placement. No Python runs for each array."""
+    if len(set(map(_aval, arrays))) > 1 or len(set(map(_committed, arrays))) > 1:
+        return False
+    if not arrays[0]._committed and is_on_one_local_cpu(arrays[0]) and jax.default_backend() == "cpu":
+        return True  # Comparing shardings is slow, and which CPU device these are on makes no difference.
+    first = arrays[0].sharding
+    return operator.countOf(map(_sharding, arrays), first) == len(arrays)
+
+
+def outside_any_trace() -> AbstractContextManager[Any]:
+    """Inside it, operations on concrete arrays run at once, even under jit."""
+    return core.eval_context()
+
+
+def converted(array: Any, dtype: Any, weak_type: bool) -> Shaped[Array, "..."]:
+    """`lax.convert_element_type`, which can also give a weak type."""
+    return lax._convert_element_type(array, dtype, weak_type, warn_on_complex_to_real_cast=False)
+
+
+def is_on_one_local_cpu(array: Any) -> bool:
+    sharding = array.sharding
+    return type(sharding) is SingleDeviceSharding and _is_local_cpu(sharding._device)
+
+
+@functools.cache
+def _is_local_cpu(device: Any) -> bool:
+    return device.platform == "cpu" and device.process_index == device.client.process_index()
+
+
+_shaped_array = functools.lru_cache(maxsize=1024)(core.ShapedArray)
+
+
+def from_host(
+    values: Sequence[np.ndarray], weak_type: bool, committed_to: Any, *, copy: bool
+) -> list[Shaped[Array, "..."]]:
+    """`jax.device_put` of equally shaped arrays to one device. It can give weak types, at a quarter the cost.
+
+    `committed_to` is a single-device sharding, or None to leave them uncommitted.
+    """
+    sharding = committed_to or SingleDeviceSharding(pxla.get_default_device())
+    devices, committed = [sharding._device], committed_to is not None
+    aval = _shaped_array(values[0].shape, values[0].dtype, weak_type)
+    put = xla_client.batched_device_put
+    with config.explicit_device_put_scope():
+        return [put(aval, sharding, [value], devices, committed, copy) for value in values]

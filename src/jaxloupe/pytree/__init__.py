@@ -1,0 +1,1 @@
+"""Stacking, unstacking, grouping, casting and comparing pytrees."""

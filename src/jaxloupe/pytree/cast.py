@@ -1,0 +1,46 @@
+"""`tree_cast`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import PyTree
+
+from jaxloupe.pytree.leaves import as_jax, inside_equinox_module, is_array, is_number, type_of
+
+
+def tree_cast(tree: PyTree, dtype: DTypeLike) -> PyTree:
+    """Casts the floating leaves of a pytree, where they are.
+
+    Integer, bool, complex and key arrays, and everything that is not an array, stay as they are. Python floats
+    are cast, except inside an Equinox module.
+
+    Raises:
+        ValueError: `dtype` is not a floating type, or is `float64` while x64 is off.
+
+    Examples:
+        >>> jl.tree_cast({"w": jnp.ones(2), "step": jnp.array(7)}, jnp.bfloat16)
+        {'step': Array(7, dtype=int32, weak_type=True), 'w': Array([1, 1], dtype=bfloat16)}
+    """
+    if dtype is None or not jnp.issubdtype(dtype, jnp.floating):
+        raise ValueError(f"tree_cast casts to a floating dtype, such as float32 or bfloat16, not to {dtype}.")
+    target = jax.dtypes.canonicalize_dtype(dtype)
+    if dtype is not float and target != jnp.dtype(dtype):
+        raise ValueError(
+            f"Cannot cast to {jnp.dtype(dtype)} while x64 is off."
+            ' Turn it on with jax.config.update("jax_enable_x64", True).'
+        )
+
+    def cast(leaf: Any, in_module: bool) -> Any:
+        is_data = is_array(leaf) or (is_number(leaf) and not in_module)
+        if not is_data or not jnp.issubdtype(type_of(leaf).dtype, jnp.floating):
+            return leaf
+        if isinstance(leaf, jax.ShapeDtypeStruct):
+            return leaf.update(dtype=target, weak_type=False)
+        return jax.lax.convert_element_type(as_jax(leaf), target)
+
+    leaves, treedef = jax.tree.flatten(tree)
+    return jax.tree.unflatten(treedef, map(cast, leaves, inside_equinox_module(tree)))

@@ -1,0 +1,102 @@
+"""Joining and splitting arrays where they are, a chunk at a time.
+
+XLA's time to compile a stack grows faster than its length, and it compiles anew for every length.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import Sharding
+from jaxtyping import Array, Int, Shaped
+
+from jaxloupe._compat import arrays
+from jaxloupe.pytree.placement import compiled
+
+CHUNK = 32
+
+
+def _chunks(items: Sequence[Any]) -> list[Sequence[Any]]:
+    return [items[start : start + CHUNK] for start in range(0, len(items), CHUNK)]
+
+
+def concatenate(parts: Sequence[Any], axis: int) -> Shaped[Array, "..."]:
+    """For parts of one dtype, concrete or traced."""
+    while len(parts) > 1:
+        parts = [lax.concatenate(chunk, axis) for chunk in _chunks(parts)]
+    return parts[0]
+
+
+def stack_traced(leaves: Sequence[Any], axis: int) -> Shaped[Array, "..."]:
+    return concatenate([jnp.stack(chunk, axis) for chunk in _chunks(leaves)], axis)
+
+
+def unstack_traced(array: Any, axis: int) -> Sequence[Shaped[Array, "..."]]:
+    length = array.shape[axis]
+    if length <= CHUNK:
+        return jnp.unstack(array, axis=axis)
+    whole = length - length % CHUNK
+    head = lax.slice_in_dim(array, 0, whole, axis=axis)
+    head = head.reshape(*array.shape[:axis], whole // CHUNK, CHUNK, *array.shape[axis + 1 :])
+    chunks = [*unstack_traced(head, axis), lax.slice_in_dim(array, whole, length, axis=axis)]
+    return [row for chunk in chunks if chunk.shape[axis] for row in jnp.unstack(chunk, axis=axis)]
+
+
+def _stack(leaves: Sequence[Any], axis: int) -> Shaped[Array, "..."]:
+    return jnp.stack(leaves, axis)
+
+
+def _blank(like: Any, length: int, axis: int) -> Shaped[Array, "..."]:
+    shape = list(like.shape)
+    shape.insert(axis, length)
+    return lax.broadcast_in_dim(like, shape, [i for i in range(len(shape)) if i != axis])
+
+
+def _write_chunk(
+    result: Any, start: Int[Array, ""], leaves: Sequence[Any], axis: int
+) -> Shaped[Array, "..."]:
+    return lax.dynamic_update_slice_in_dim(result, jnp.stack(leaves, axis), start, axis)
+
+
+def stack(leaves: Sequence[Any], axis: int, placement: Sharding | None) -> Shaped[Array, "..."]:
+    """For concrete arrays of one type and placement. It takes no more memory than the result and one chunk."""
+    if len(leaves) <= CHUNK:
+        return compiled(_stack, placement, static_argnums=1)(leaves, axis)
+    result = compiled(_blank, placement, static_argnums=(1, 2))(leaves[0], len(leaves), axis)
+    write = compiled(_write_chunk, placement, static_argnums=3, donate_argnums=0)
+    for start in _chunk_starts(len(leaves)):
+        result = _allowing_index_transfer(write, result, start, leaves[start : start + CHUNK], axis)
+    return result
+
+
+def _read_chunk(array: Any, start: Int[Array, ""], count: int, axis: int) -> Sequence[Shaped[Array, "..."]]:
+    return jnp.unstack(lax.dynamic_slice_in_dim(array, start, count, axis), axis=axis)
+
+
+def unstack(array: Any, axis: int, placement: Sharding | None) -> list[Shaped[Array, "..."]]:
+    length = array.shape[axis]
+    read = compiled(_read_chunk, placement, static_argnums=(2, 3))
+    rows: list[Any] = [None] * length
+    for start in _chunk_starts(length):
+        rows[start : start + CHUNK] = _allowing_index_transfer(read, array, start, min(CHUNK, length), axis)
+    return rows
+
+
+def _chunk_starts(length: int) -> list[int]:
+    """The last chunk overlaps the one before, so that one kernel serves them all."""
+    return [max(0, min(start, length - CHUNK)) for start in range(0, length, CHUNK)]
+
+
+def _allowing_index_transfer(fun: Any, *args: Any) -> Any:
+    """A transfer guard is there for the user's data, not for our one integer."""
+    with jax.transfer_guard_host_to_device("allow"):
+        return fun(*args)
+
+
+def as_type(array: Any, dtype: Any, weak: bool) -> Shaped[Array, "..."]:
+    is_already = array.dtype == dtype and getattr(array, "weak_type", False) == weak
+    return array if is_already else arrays.converted(array, dtype, weak)

@@ -1,0 +1,132 @@
+"""A list of pytrees with one structure, read leaf by leaf, and the errors for when they disagree."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+from jaxtyping import PyTree
+
+from jaxloupe.pytree.diff import Difference, Kind, differences
+from jaxloupe.pytree.leaves import (
+    LeafError,
+    inside_equinox_module,
+    is_data,
+    is_number,
+    leaf_paths,
+    same,
+    shortened,
+)
+
+GROUP_HINT = " `tree_group` stacks each kind of a mixed list."
+
+
+class Mismatch(LeafError):
+    """The leaves of two members cannot be joined."""
+
+    def __init__(self, members: tuple[int, int], kind: Kind, hint: str = "") -> None:
+        super().__init__(hint, *members)
+        self.kind = kind
+
+
+def listed(trees: Iterable[PyTree], function: str) -> list[PyTree]:
+    # Iterating a dict or a string would quietly stack its keys or letters.
+    if isinstance(trees, Mapping | str | bytes) or not isinstance(trees, Iterable):
+        raise TypeError(
+            f"{function} takes a list or other iterable of pytrees, not one {type(trees).__name__}."
+        )
+    members = list(trees)
+    if not members:
+        raise ValueError(
+            f"{function} got an empty list of trees. It needs at least one to know the structure."
+        )
+    return members
+
+
+def place(path: str) -> str:
+    return f"`{shortened(path, 100)}`" if path else "the root"
+
+
+def located(
+    error: LeafError, tree: PyTree, position: int, function: str, numbers: Sequence[int] = ()
+) -> ValueError:
+    """Paths are slow to make, so they wait until something has gone wrong."""
+    return ValueError(f"{function} failed at {place(leaf_paths(tree)[position])}: {error.text(numbers)}")
+
+
+class Members:
+    def __init__(self, trees: Iterable[PyTree], function: str, numbers: Sequence[int] = ()) -> None:
+        """`numbers` are what errors call the members, if not their positions."""
+        self.trees = listed(trees, function)
+        self._numbers = numbers or range(len(self.trees))
+        self._function = function
+        self.treedef: Any = jax.tree.structure(self.trees[0])
+        try:
+            self.rows = list(map(self.treedef.flatten_up_to, self.trees))
+        except (ValueError, TypeError):
+            self._check_structure()
+            self.rows = list(map(jax.tree.leaves, self.trees))  # Static arrays made JAX's == raise.
+
+    def _check_structure(self) -> None:
+        for index, tree in enumerate(self.trees):
+            with contextlib.suppress(ValueError, TypeError):
+                if jax.tree.structure(tree) == self.treedef:
+                    continue
+            for found in differences(self.trees[0], tree, ("structure", "static")):
+                what = "the static field " if found.kind == "static" and found.path else ""
+                raise ValueError(
+                    f"All static trees must have the same structure, but {what}{place(found.path)} is"
+                    f" {self._contrast(found, 0, index)}.{GROUP_HINT}"
+                ) from None
+
+    @functools.cached_property
+    def _in_module(self) -> list[bool]:
+        return list(inside_equinox_module(self.trees[0]))
+
+    def combine(
+        self, join: Callable[[Sequence[Any]], Any], *, keep_all_equal_numbers: bool = False
+    ) -> list[Any]:
+        """For each path, `join` of the members' data there, or the one value that they share."""
+        leaves = []
+        for position, column in enumerate(zip(*self.rows, strict=True)):
+            try:
+                is_shared = self._is_shared(position, column, keep_all_equal_numbers)
+                leaves.append(column[0] if is_shared else join(column))
+            except Mismatch as mismatch:
+                # `flatten_up_to` takes a whole subtree where the first member has a leaf.
+                self._check_structure()
+                raise self._mismatch_error(position, column, mismatch) from None
+            except LeafError as error:
+                raise located(error, self.trees[0], position, self._function, self._numbers) from None
+        return leaves
+
+    def _is_shared(self, position: int, column: Sequence[Any], keep_all_equal_numbers: bool) -> bool:
+        first = column[0]
+        if is_number(first):
+            is_setting = keep_all_equal_numbers or self._in_module[position]
+            return is_setting and all(same(first, leaf) for leaf in column)
+        if is_data(first):
+            return False
+        for index, leaf in enumerate(column):
+            if leaf is not first and (is_data(leaf) or not same(first, leaf)):
+                raise not_data(index)
+        return True
+
+    def _mismatch_error(self, position: int, column: Sequence[Any], mismatch: Mismatch) -> ValueError:
+        first, second = mismatch.members
+        path = leaf_paths(self.trees[0])[position]
+        found = next(differences(column[first], column[second], (mismatch.kind,), path))
+        subject = place(path) if found.kind == "value" else f"the {found.kind} of {place(path)}"
+        return ValueError(
+            f"{self._function} failed: {subject} is {self._contrast(found, first, second)}.{mismatch.message}"
+        )
+
+    def _contrast(self, found: Difference, first: int, second: int) -> str:
+        return f"{found.left} in member {self._numbers[first]} and {found.right} in member {self._numbers[second]}"
+
+
+def not_data(index: int) -> Mismatch:
+    return Mismatch((0, index), "value", f" Leaves that are not arrays or numbers must be equal.{GROUP_HINT}")

@@ -1,0 +1,196 @@
+"""`tree_unstack` and `tree_take`."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding
+from jaxtyping import ArrayLike, PyTree
+
+from jaxloupe._compat import arrays
+from jaxloupe.pytree import device, host
+from jaxloupe.pytree.axes import existing_axis, integer_axis
+from jaxloupe.pytree.leaves import LeafError, as_jax, describe, is_array, leaf_paths
+from jaxloupe.pytree.members import located, place
+from jaxloupe.pytree.placement import compiled, moved, placement_of, replacing, with_nnx_axes
+
+
+class Stacked:
+    """A pytree whose arrays all have the same length along one axis."""
+
+    def __init__(self, tree: PyTree, axis: int, function: str) -> None:
+        self._tree, self._function = tree, function
+        self.leaves, treedef = jax.tree.flatten(tree)
+        self._treedef: Any = treedef
+        self.axes: dict[int, int] = {}
+        """By the position of each array among the leaves."""
+        self.length: int | None = None
+        axis = integer_axis(axis)
+        for position, leaf in enumerate(self.leaves):
+            if not is_array(leaf):
+                continue
+            try:
+                self.axes[position] = existing_axis(axis, leaf.shape)
+            except LeafError as error:
+                raise located(error, tree, position, function) from None
+            if self.length not in (None, leaf.shape[axis]):
+                paths = leaf_paths(tree)
+                raise ValueError(
+                    f"{function} needs arrays of one length along axis {axis}, but"
+                    f" {place(paths[min(self.axes)])} has {self.length} and {place(paths[position])} has {leaf.shape[axis]}."
+                )
+            self.length = leaf.shape[axis]
+
+    def required_length(self) -> int:
+        if self.length is None:
+            raise ValueError(f"{self._function} found no arrays in this tree, so it has no members to count.")
+        return self.length
+
+    def map(self, fun: Callable[[Any, int], Any]) -> dict[int, Any]:
+        """`fun(array, axis)` for each array."""
+        results = {}
+        for position, axis in self.axes.items():
+            try:
+                results[position] = fun(self.leaves[position], axis)
+            except LeafError as error:
+                raise located(error, self._tree, position, self._function) from None
+        return results
+
+    def rebuilt(self, changed: dict[int, Any], index_rank: int | None) -> PyTree:
+        """With these arrays, which were indexed by an index of this rank, or by a slice if None."""
+        tree = self._treedef.unflatten([changed.get(i, leaf) for i, leaf in enumerate(self.leaves)])
+        if index_rank is None:
+            return tree
+        return with_nnx_axes(tree, lambda i: (len(self.leaves[i].shape), replacing(self.axes[i], index_rank)))
+
+    def members(self, count: int) -> list[PyTree]:
+        if not count:
+            return []
+        rows = self.map(_rows)
+        treedef: Any = jax.tree.structure(self.rebuilt({i: row[0] for i, row in rows.items()}, 0))
+        columns = [rows.get(i) or itertools.repeat(leaf, count) for i, leaf in enumerate(self.leaves)]
+        return list(map(treedef.unflatten, zip(*columns, strict=True) if columns else [()] * count))
+
+
+def tree_unstack(tree: PyTree, *, axis: int = 0) -> list[PyTree]:
+    """The inverse of `tree_stack`: one pytree for each position along `axis`.
+
+    Leaves that are not arrays go to every member as they are.
+
+    Examples:
+        >>> jl.tree_unstack({"mu": jnp.array([1.0, 2.0]), "name": "signal"})
+        [{'mu': Array(1., dtype=float32), 'name': 'signal'}, {'mu': Array(2., dtype=float32), 'name': 'signal'}]
+    """
+    stacked = Stacked(tree, axis, "tree_unstack")
+    return stacked.members(stacked.required_length())
+
+
+def _rows(leaf: Any, axis: int) -> Sequence[Any]:
+    length = leaf.shape[axis]
+    if isinstance(leaf, jax.ShapeDtypeStruct) or leaf.dtype == jax.dtypes.float0:
+        return [_taken(leaf, 0, axis)] * length
+    leaf = as_jax(leaf)
+    if isinstance(leaf, jax.core.Tracer):
+        return device.unstack_traced(_whole_along(leaf, axis), axis)
+    placement = placement_of(leaf)
+    if host.suits_host(leaf, length):
+        rows = np.moveaxis(np.asarray(leaf), axis, 0)
+        return arrays.from_host([rows[i, ...] for i in range(length)], leaf.weak_type, placement, copy=True)
+    with arrays.outside_any_trace():
+        return device.unstack(_whole_along(leaf, axis), axis, moved(placement, leaf.ndim, replacing(axis, 0)))
+
+
+def _whole_along(array: Any, axis: int) -> Any:
+    """JAX refuses to index an axis that is sharded explicitly, and would gather any other again for each chunk."""
+    is_traced = isinstance(array, jax.core.Tracer)
+    sharding = jax.typeof(array).sharding if is_traced else array.sharding
+    if not isinstance(sharding, NamedSharding) or axis >= len(sharding.spec) or sharding.spec[axis] is None:
+        return array
+    whole = moved(sharding, array.ndim, replacing(axis, 1))
+    return jax.sharding.reshard(array, whole) if is_traced else compiled(_identity, whole)(array)
+
+
+def _identity(array: Any) -> Any:
+    return array
+
+
+def tree_take(tree: PyTree, index: int | slice | ArrayLike | Sequence[int], *, axis: int = 0) -> PyTree:
+    """Picks members out of a stacked pytree.
+
+    Args:
+        tree: As `tree_stack` returns it.
+        index: An integer gives one member. A slice, or an array or list of integers or of bools, gives a stack.
+            It may be traced, and is then clamped as in `array[index]`.
+        axis: The axis along which the tree is stacked.
+
+    Raises:
+        IndexError: A concrete index is out of range.
+
+    Examples:
+        >>> jl.tree_take({"mu": jnp.array([1.0, 2.0, 3.0]), "name": "signal"}, [2, 0])
+        {'mu': Array([3., 1.], dtype=float32), 'name': 'signal'}
+    """
+    stacked = Stacked(tree, axis, "tree_take")
+    checked = _checked_index(index, stacked.required_length())
+    rank = None if isinstance(checked, slice) else np.ndim(checked)
+    return stacked.rebuilt(stacked.map(lambda leaf, axis: _taken(leaf, checked, axis)), rank)
+
+
+def _checked_index(index: Any, length: int) -> Any:
+    if isinstance(index, slice):
+        range(length)[index]  # Python's own errors for a bad slice are the clearest.
+        return index
+    if isinstance(index, list | tuple | range) and any(isinstance(i, jax.core.Tracer) for i in index):
+        index = jnp.asarray(index)
+    if isinstance(index, jax.core.Tracer):
+        if jnp.issubdtype(index.dtype, jnp.integer):
+            return index
+        raise TypeError(f"A traced index must hold integers, but this one is {describe(index)}.")
+    array = np.asarray(index)
+    if array.dtype == bool and array.ndim == 1:
+        if len(array) != length:
+            raise IndexError(f"A mask of {len(array)} bools does not fit a stack of {length} members.")
+        return np.flatnonzero(array).astype(np.int32)
+    if array.size and array.dtype.kind not in "iu" and type(index) is not int:
+        raise TypeError(
+            f"index must be an integer, a slice, or an array of integers or bools, not {describe(index)}."
+        )
+    for extreme in (array.min(), array.max()) if array.size else ():
+        if not -length <= operator.index(extreme) < length:
+            raise IndexError(f"Index {extreme} is out of range for a stack of {length} members.")
+    return array.astype(np.int32)
+
+
+def _taken(leaf: Any, index: Any, axis: int) -> Any:
+    if isinstance(index, slice):
+        index_shape: tuple[int, ...] = (len(range(leaf.shape[axis])[index]),)
+    else:
+        index_shape = np.shape(index)
+    shape = (*leaf.shape[:axis], *index_shape, *leaf.shape[axis + 1 :])
+    placement = moved(placement_of(leaf), len(leaf.shape), replacing(axis, len(index_shape)))
+    if isinstance(leaf, jax.ShapeDtypeStruct):
+        return jax.ShapeDtypeStruct(shape, leaf.dtype, sharding=placement, weak_type=leaf.weak_type)
+    if leaf.dtype == jax.dtypes.float0:
+        return np.zeros(shape, leaf.dtype)
+
+    leaf = as_jax(leaf)
+    if isinstance(leaf, jax.core.Tracer) or isinstance(index, jax.core.Tracer):
+        is_one = isinstance(index, np.ndarray) and not index_shape
+        return _indexed(leaf, int(index) if is_one else index, axis)
+    if isinstance(index, slice):
+        index = np.arange(*index.indices(leaf.shape[axis]), dtype=np.int32)
+    if host.suits_host(leaf, leaf.shape[axis]):
+        taken = np.asarray(np.take(np.asarray(leaf), index, axis))
+        return arrays.from_host([taken], leaf.weak_type, placement, copy=False)[0]
+    with arrays.outside_any_trace(), jax.transfer_guard_host_to_device("allow"):
+        return compiled(_indexed, placement, static_argnums=2)(leaf, index, axis)
+
+
+def _indexed(array: Any, index: Any, axis: int) -> Any:
+    return _whole_along(array, axis)[(slice(None),) * axis + (index,)]
