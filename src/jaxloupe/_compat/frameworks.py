@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import inspect
 import itertools
+import operator
 import sys
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import equinox as eqx
+import jax
 from equinox._module._prebuilt import BoundMethod
+from jax._src import core
 
 
 def nnx() -> Any:
@@ -46,6 +50,10 @@ def nnx_walk(module: object) -> Iterator[tuple[tuple[Any, ...], Any]]:
     return nnx().iter_graph(module, graph=True)
 
 
+def is_nnx_state(value: object) -> bool:
+    return isinstance(value, getattr(nnx(), "State", ()))
+
+
 def is_state_sharding(value: object) -> bool:
     return bool(nnx_types()) and isinstance(value, nnx().StateSharding)
 
@@ -56,7 +64,59 @@ def as_partial(fun: object) -> tuple[Callable[..., Any], tuple[Any, ...], dict[s
         return fun.func, fun.args, fun.keywords
     if isinstance(fun, types.MethodType | BoundMethod):
         return fun.__func__, (fun.__self__,), {}
+    if inspect.isfunction(fun) and fun.__code__.co_name == "cache_args_wrapper" and nnx_types():
+        closure = inspect.getclosurevars(fun).nonlocals  # nnx.cached_partial
+        return closure["f"], tuple(closure["cached_args"]), {}
+    if type(fun).__name__ == "SimpleJitPartialWrapped" and nnx_types():
+        return _jit_partial(fun)
     return None
+
+
+def _jit_partial(fun: Any) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
+    """`nnx.jit_partial` keeps the bound models flattened, and a jit that takes them as one first argument."""
+    closure = inspect.getclosurevars(fun.fun).nonlocals
+    models = closure["partial_treedef"].unflatten(fun.partial_args)
+    if closure["graph"]:
+        models = nnx().extract.from_tree2(models, recreate_variables=False)
+    info = fun.jitted_fn._jit_info
+
+    def positions(given: tuple[int, ...]) -> list[int]:
+        return [p for i in given for p in (range(len(models)) if i == 0 else [i - 1 + len(models)])]
+
+    in_shardings = fun.in_shardings
+    if isinstance(in_shardings, tuple | list):
+        in_shardings = (*[None] * len(models), *in_shardings[1:])
+    jitted = nnx().jit(
+        closure["fun"],
+        in_shardings=in_shardings,
+        out_shardings=fun.out_shardings,
+        static_argnums=positions(info.static_argnums),
+        static_argnames=info.static_argnames,
+        donate_argnums=positions(info.donate_argnums),
+        keep_unused=info.keep_unused,
+    )
+    return jitted, tuple(models), {}
+
+
+def with_traced_attributes_as_data(tree: Any) -> Any:
+    """Flax takes a tracer that `__init__` assigns to an attribute for static, and so hides it from JAX."""
+    if not nnx_types() or core.trace_state_clean():
+        return tree
+
+    def mended(node: Any) -> Any:
+        children, treedef = jax.tree.flatten(node, lambda n: n is not node and isinstance(n, nnx().Pytree))
+        new = [mended(child) if child is not node and isinstance(child, nnx().Pytree) else child for child in children]
+        is_data = getattr(node, "_pytree__nodes", {})
+        attributes = vars(node).items() if is_data else ()
+        hidden = {k: v for k, v in attributes if isinstance(v, jax.core.Tracer) and not is_data.get(k, True)}
+        if not hidden and all(map(operator.is_, new, children)):
+            return node
+        copy = jax.tree.unflatten(treedef, new)
+        for name, value in hidden.items():
+            setattr(copy, name, nnx().data(value))
+        return copy
+
+    return mended(tree)
 
 
 def is_method_of(value: object, fun: object) -> bool:
@@ -70,7 +130,7 @@ def is_method_of(value: object, fun: object) -> bool:
 def without_wrapper_fields(path: tuple[str, ...]) -> tuple[str, ...]:
     """`filter_vmap(model)` keeps the model in a private field, which the user never wrote."""
     root, *rest = path
-    return (root, *itertools.dropwhile("._fun".__eq__, rest))
+    return (root, *itertools.dropwhile(("._fun", ".__self__").__contains__, rest))
 
 
 def static_attributes(node: object) -> dict[str, Any]:

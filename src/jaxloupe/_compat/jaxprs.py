@@ -72,7 +72,7 @@ def bodies_of(eqn: JaxprEqn) -> list[SubJaxpr]:
 
 def _expanded(eqn: JaxprEqn) -> list[SubJaxpr]:
     """A hijax primitive keeps its Jaxprs to itself, so its body is what it expands to."""
-    inputs = [Var(operand.aval) for operand in eqn.invars]
+    inputs: list[Any] = [Var(operand.aval) for operand in eqn.invars]
     outputs = [Var(result.aval) for result in eqn.outvars]
     alone = eqn.replace(invars=inputs, outvars=outputs, source_info=core.source_info_util.new_source_info())
     debug = core.DebugInfo("jaxloupe", operation_name(eqn), None, None)

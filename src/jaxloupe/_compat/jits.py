@@ -30,7 +30,7 @@ class JitSettings:
     quiet_donation: bool = False
 
 
-def jit_settings(fun: object) -> JitSettings | None:
+def jit_settings(fun: Any) -> JitSettings | None:
     """None unless `fun` is itself a jitted function."""
     if isinstance(fun, _JitWrapper):
         return JitSettings(
@@ -55,8 +55,7 @@ def jit_settings(fun: object) -> JitSettings | None:
         if isinstance(in_shardings, tuple | list):
             # NNX has put None in the places of static arguments; jax.jit leaves those out.
             in_shardings = tuple(s for i, s in enumerate(in_shardings) if i not in info.static_argnums)
-        if not getattr(fun, "partial_args", ()):
-            return _from_jit_info("nnx", fun.fun, info, in_shardings, fun.out_shardings)
+        return _from_jit_info("nnx", fun.fun, info, in_shardings, fun.out_shardings)
     return None
 
 
@@ -68,9 +67,7 @@ def _from_jit_info(
 ) -> JitSettings:
     donated = {*info.donate_argnums, *info.donate_argnames}
     static = frozenset({*info.static_argnums, *info.static_argnames})
-    return JitSettings(
-        library, fun, _passed_on(info), static, donated.__contains__, in_shardings, out_shardings
-    )
+    return JitSettings(library, fun, _passed_on(info), static, donated.__contains__, in_shardings, out_shardings)
 
 
 def _passed_on(info: Any) -> dict[str, Any]:
@@ -92,7 +89,7 @@ def _shardings(treedef: Any, shardings: Sequence[Any], layouts: Sequence[Any]) -
     )
 
 
-def pose_as(wrapper: Callable[..., Any], fun: object, name: str, argument_names: Sequence[str]) -> None:
+def pose_as(wrapper: Callable[..., Any], fun: Any, name: str, argument_names: Sequence[str]) -> None:
     """Makes JAX's error messages about `wrapper` speak of `fun` and of these arguments."""
     wrapper.__name__ = wrapper.__qualname__ = name
     _, at, place = api_util.fun_sourceinfo(fun).partition(" at ")

@@ -33,7 +33,8 @@ def name_stack() -> tuple[Any, ...]:
 
 
 def tagged(tag: Tag) -> AbstractContextManager[None]:
-    return source_info_util.set_name_stack(source_info_util.NameStack((*name_stack(), tag)))
+    entries: tuple[Any, ...] = (*name_stack(), tag)
+    return source_info_util.set_name_stack(source_info_util.NameStack(entries))
 
 
 def is_scope(entry: object) -> bool:

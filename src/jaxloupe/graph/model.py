@@ -113,9 +113,7 @@ def regions(main: Region) -> list[Region]:
     return finished[::-1]
 
 
-def walk(
-    region: Region, caller: Origin = NOWHERE, fallback: Origin = NOWHERE
-) -> Iterator[tuple[Node, Origin]]:
+def walk(region: Region, caller: Origin = NOWHERE, fallback: Origin = NOWHERE) -> Iterator[tuple[Node, Origin]]:
     """Each node with its full origin, once for each way that calls reach it."""
     for node in region.nodes:
         origin = node.origin.within(caller) if node.origin is not NOWHERE else fallback

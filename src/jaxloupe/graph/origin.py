@@ -72,6 +72,8 @@ class Origin:
 
     def within(self, caller: Origin) -> Origin:
         steps, arguments = self.steps, self.arguments
+        if steps == caller.steps[len(caller.steps) - len(steps) :]:
+            steps = ()  # What a transformation adds to a body gets the stack of the call.
         if passed := caller.arguments:
 
             def outside(anchor: Anchor) -> Anchor:

@@ -33,21 +33,10 @@ BOXES = (Paint("#f8f9fb", "#b8c1ca"), Paint("#eef1f5", "#b8c1ca"))
 
 # Each set has the Jaxpr's names, then HLO's.
 _HEAVY_OPS = frozenset(
-    "dot_general conv_general_dilated ragged_dot_general fft cholesky lu qr svd eig eigh triangular_solve sort "
-    "dot convolution ragged-dot triangular-solve custom-call".split()
+    "dot_general conv_general_dilated ragged_dot_general fft cholesky lu qr svd eig eigh triangular_solve "
+    "sort dot convolution ragged-dot triangular-solve custom-call".split()
 )
-_REDUCTION_PREFIXES = (
-    "reduce",
-    "argm",
-    "cum",
-    "psum",
-    "pmax",
-    "pmin",
-    "ppermute",
-    "all_",
-    "all-",
-    "collective",
-)
+_REDUCTION_PREFIXES = ("reduce", "argm", "cum", "psum", "pmax", "pmin", "ppermute", "all_", "all-", "collective")
 REARRANGING_OPS = frozenset(
     "broadcast_in_dim convert_element_type expand_dims squeeze reshape transpose copy slice iota pvary "
     "stop_gradient broadcast convert bitcast tuple get-tuple-element".split()
@@ -106,7 +95,7 @@ def preamble(title_label: str) -> list[str]:
         f'graph [fontname="{FONT}" fontsize=13 fontcolor="{INK}" labelloc=t label={title_label}'
         " nodesep=0.25 ranksep=0.35 pad=0.15 newrank=true]",
         f'node [fontname="{FONT}" fontsize=11 fontcolor="{INK}" shape=box style="filled,rounded"'
-        ' margin="0.1,0.03" width=0.4 height=0.3 penwidth=0.9]',
+        ' margin="0.1,0.045" width=0.4 height=0.3 penwidth=0.9]',
         f'edge [fontname="{FONT}" fontsize=8 fontcolor="{MUTED}" color="{EDGE}" arrowsize=0.6 penwidth=0.9'
         " labeldistance=1.3 labelangle=-40]",
     ]

@@ -79,10 +79,8 @@ class Column:
         return min(placed, key=lambda pair: pair[1].is_fully_replicated)[0] if placed else None
 
 
-def _devices(placement: Sharding) -> str:
-    return shortened(
-        ", ".join(str(device) for device in sorted(placement.device_set, key=lambda d: d.id)), 60
-    )
+def _devices(placement: Any) -> str:
+    return shortened(", ".join(str(device) for device in sorted(placement.device_set, key=lambda d: d.id)), 60)
 
 
 def _extremes(sort: Sort) -> Sequence[Any]:
@@ -90,24 +88,19 @@ def _extremes(sort: Sort) -> Sequence[Any]:
     first = sort.leaves[0]
     if isinstance(first, int):
         return min(sort.leaves), max(sort.leaves)
-    return (
-        [np.array(sort.leaves)]
-        if isinstance(first, np.generic | np.ndarray) and first.size < 1000
-        else sort.leaves
-    )
+    return [np.array(sort.leaves)] if isinstance(first, np.generic | np.ndarray) and first.size < 1000 else sort.leaves
 
 
 def _sorted(leaves: Sequence[Any]) -> list[Sort]:
     classes, first = set(map(type, leaves)), leaves[0]
     if len(classes) == 1 and (
-        type(first) in (bool, int, float, complex)
-        or (type(first) is arrays.ArrayImpl and arrays.all_alike(leaves))
+        type(first) in (bool, int, float, complex) or (type(first) is arrays.ArrayImpl and arrays.all_alike(leaves))
     ):
         return [Sort(range(len(leaves)), leaves, type_of(first), placement_of(first))]
 
     members: dict[Hashable, list[int]] = {}
     for index, leaf in enumerate(leaves):
-        key: Hashable = type(leaf)
+        key: Any = type(leaf)
         if type(leaf) is np.ndarray:
             key = leaf.dtype, leaf.shape
         elif not is_data(leaf):
@@ -129,7 +122,5 @@ def _promotion_settings() -> Hashable:
 
 @functools.lru_cache(maxsize=256)
 def _promote(kinds: tuple[tuple[Any, bool], ...], settings: Hashable) -> tuple[Any, bool]:
-    result = jax.eval_shape(
-        jnp.stack, [jax.ShapeDtypeStruct((), dtype, weak_type=weak) for dtype, weak in kinds]
-    )
+    result = jax.eval_shape(jnp.stack, [jax.ShapeDtypeStruct((), dtype, weak_type=weak) for dtype, weak in kinds])
     return result.dtype, result.weak_type

@@ -36,22 +36,16 @@ def concatenated(members: Members, axis: int) -> PyTree:
         column = Column(leaves)
         if any(is_number(sort.leaves[0]) for sort in column.sorts):
             rows = enumerate(zip(leaves, members.rows, strict=True))
-            column = Column(
-                [_repeated(leaf, row, axis, i) if is_number(leaf) else leaf for i, (leaf, row) in rows]
-            )
+            column = Column([_repeated(leaf, row, axis, i) if is_number(leaf) else leaf for i, (leaf, row) in rows])
         return _concatenate(column, axis)
 
-    return members.treedef.unflatten(members.combine(join, keep_all_equal_numbers=True))
+    return members.tied(members.treedef.unflatten(members.combine(join, keep_all_equal_numbers=True)))
 
 
 def _repeated(number: complex, row: Sequence[Any], axis: int, member: int) -> Shaped[Array, " n"]:
-    lengths = {
-        leaf.shape[axis] for leaf in row if is_array(leaf) and -len(leaf.shape) <= axis < len(leaf.shape)
-    }
+    lengths = {leaf.shape[axis] for leaf in row if is_array(leaf) and -len(leaf.shape) <= axis < len(leaf.shape)}
     if len(lengths) != 1:
-        raise LeafError(
-            f"{{0}} holds the number {number}, which has no axis {axis}. `tree_stack` adds one.", member
-        )
+        raise LeafError(f"{{0}} holds the number {number}, which has no axis {axis}. `tree_stack` adds one.", member)
     with arrays.outside_any_trace():
         return jax.lax.broadcast(as_jax(number), tuple(lengths))
 

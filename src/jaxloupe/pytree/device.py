@@ -56,9 +56,7 @@ def _blank(like: Any, length: int, axis: int) -> Shaped[Array, "..."]:
     return lax.broadcast_in_dim(like, shape, [i for i in range(len(shape)) if i != axis])
 
 
-def _write_chunk(
-    result: Any, start: Int[Array, ""], leaves: Sequence[Any], axis: int
-) -> Shaped[Array, "..."]:
+def _write_chunk(result: Any, start: Int[Array, ""], leaves: Sequence[Any], axis: int) -> Shaped[Array, "..."]:
     return lax.dynamic_update_slice_in_dim(result, jnp.stack(leaves, axis), start, axis)
 
 

@@ -72,9 +72,7 @@ def _walk(a: Any, b: Any, path: str, values: bool) -> Iterator[Difference]:
         if key in left and key in right:
             yield from _walk(left[key], right[key], path + key, values)
         else:
-            yield Difference(
-                path + key, "structure", _child_outline(a, left, key), _child_outline(b, right, key)
-            )
+            yield Difference(path + key, "structure", _child_outline(a, left, key), _child_outline(b, right, key))
 
 
 def _aux_equal(left: object, right: object) -> bool:

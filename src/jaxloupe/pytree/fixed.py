@@ -34,7 +34,5 @@ def fixed(tree: PyTree, stays: Callable[[Any], bool] = is_array) -> PyTree:
 
 def unfixed(tree: PyTree) -> PyTree:
     return jax.tree.map(
-        lambda leaf: leaf.value if type(leaf) is Fixed else leaf,
-        tree,
-        is_leaf=lambda node: type(node) is Fixed,
+        lambda leaf: leaf.value if type(leaf) is Fixed else leaf, tree, is_leaf=lambda node: type(node) is Fixed
     )

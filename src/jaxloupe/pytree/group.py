@@ -11,11 +11,13 @@ import jax
 import numpy as np
 from jaxtyping import Int, PyTree
 
+from jaxloupe._compat import frameworks
 from jaxloupe.pytree.concatenate import concatenated
 from jaxloupe.pytree.diff import differences
 from jaxloupe.pytree.fixed import Fixed, fixed, unfixed
 from jaxloupe.pytree.leaves import inside_equinox_module, is_data, type_of
 from jaxloupe.pytree.members import Members, listed
+from jaxloupe.pytree.placement import replacing, with_nnx_axes
 from jaxloupe.pytree.stack import broadcast_shape, stacked_members
 from jaxloupe.pytree.unstack import Stacked, tree_take
 
@@ -28,7 +30,8 @@ class Groups:
     """A mixed list of pytrees, as one stack for each kind. `tree_group` makes one.
 
     It is a pytree whose leaves are the stacks' arrays alone, so it passes through `jax.jit`, `jax.grad` and
-    Optax as it is. Functions, strings and Python numbers go along unchanged, into gradients too.
+    Optax as it is. What was not stacked, such as a function or a module's setting that is equal in all
+    members, goes along unchanged, into gradients too.
     """
 
     def __init__(self, fixed_stacks: tuple[PyTree, ...], positions: _Positions) -> None:
@@ -50,15 +53,11 @@ class Groups:
         """The same grouping with other stacks, which must be as many and as long."""
         new = tuple(listed(stacks, "Groups.replace"))
         if len(new) != len(self._positions):
-            raise ValueError(
-                f"Groups.replace needs {len(self._positions)} stacks, one a kind, but got {len(new)}."
-            )
+            raise ValueError(f"Groups.replace needs {len(self._positions)} stacks, one a kind, but got {len(new)}.")
         for number, (stack, indices) in enumerate(zip(new, self.indices, strict=True)):
             length = Stacked(stack, 0, f"Groups.replace, in stack {number},").length
             if length not in (None, len(indices)):
-                raise ValueError(
-                    f"Stack {number} must have {len(indices)} members, but its arrays have {length}."
-                )
+                raise ValueError(f"Stack {number} must have {len(indices)} members, but its arrays have {length}.")
         return Groups(fixed(new), self._positions)
 
     def ungroup(self) -> list[PyTree]:
@@ -82,7 +81,10 @@ class Groups:
             raise ValueError(f"batch_size must be at least 1, not {batch_size}.")
 
         def one(member: PyTree) -> PyTree:
-            return fixed(fn(unfixed(member), *shared), is_data)
+            member = unfixed(member)
+            leaves = jax.tree.leaves(member)
+            member = with_nnx_axes(member, lambda i: (leaves[i].ndim + 1, replacing(0, 0)))
+            return fixed(frameworks.with_traced_attributes_as_data(fn(member, *shared)), is_data)
 
         indices, results = self.indices, []
         for stack, own in zip(self._fixed_stacks, indices, strict=True):
@@ -90,6 +92,7 @@ class Groups:
                 results.append(unfixed(jax.vmap(one, axis_size=len(own))(stack)))
             else:
                 results.append(unfixed(jax.lax.map(one, stack, batch_size=batch_size)))
+        _check_alike(results, indices)
         joined = concatenated(Members(results, "Groups.map", [int(own[0]) for own in indices]), 0)
         order = np.concatenate(indices)
         is_in_order = bool(np.all(order[:-1] < order[1:]))
@@ -106,6 +109,19 @@ class Groups:
     def __repr__(self) -> str:
         kinds = zip(self.indices, self._fixed_stacks, strict=True)
         return f"<Groups: {', '.join(f'{len(own)} × {type(stack).__name__}' for own, stack in kinds)}>"
+
+
+def _check_alike(results: Sequence[PyTree], indices: Sequence[np.ndarray]) -> None:
+    def for_one_member(result: PyTree) -> PyTree:
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype) if is_data(x) else x, result)
+
+    for result, own in zip(results[1:], indices[1:], strict=True):
+        for found in differences(for_one_member(results[0]), for_one_member(result), ("structure", "static", "shape")):
+            raise ValueError(
+                f"Groups.map stacks its function's results, but `result{found.path}` has the {found.kind}"
+                f" {found.left} for member {indices[0][0]} and {found.right} for member {own[0]}."
+                " Broadcast or pad them inside the function."
+            )
 
 
 def tree_group(trees: Iterable[PyTree], *, broadcast_leaves: bool = False) -> Groups:
@@ -128,8 +144,7 @@ def tree_group(trees: Iterable[PyTree], *, broadcast_leaves: bool = False) -> Gr
     members = listed(trees, "tree_group")
     kinds = _kinds(members, broadcast_leaves)
     stacks = [
-        stacked_members(Members([members[i] for i in kind], "tree_group", kind), broadcast_leaves)
-        for kind in kinds
+        stacked_members(Members([members[i] for i in kind], "tree_group", kind), broadcast_leaves) for kind in kinds
     ]
     return Groups(fixed(tuple(stacks)), tuple(np.array(kind, np.int32).tobytes() for kind in kinds))
 
@@ -171,9 +186,7 @@ def _kinds(members: Sequence[PyTree], broadcast: bool) -> list[list[int]]:
                 marks.append(dtype)
                 shapes.append(shape)
         by_signature.setdefault(tuple(marks), {}).setdefault(tuple(shapes), []).append(index)
-    kinds = (
-        _broadcastable(by_shapes) if broadcast else by_shapes.values() for by_shapes in by_signature.values()
-    )
+    kinds = (_broadcastable(by_shapes) if broadcast else by_shapes.values() for by_shapes in by_signature.values())
     return sorted(kind for found in kinds for kind in found)
 
 

@@ -34,6 +34,11 @@ def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     return np.ndarray(shape, dtype, raw.data, -raw.ctypes.data % _XLA_ALIGNMENT)
 
 
+def corners(rows: np.ndarray, shape: tuple[int, ...]) -> tuple[Any, ...]:
+    """An index for the first `shape` elements of each of these rows."""
+    return (rows, *map(slice, shape))
+
+
 def fill_rows(rows: np.ndarray, leaves: Sequence[Any]) -> None:
     """`rows[i] = leaves[i]`, for leaves of one Python type, dtype and shape."""
     first = leaves[0]

@@ -67,9 +67,7 @@ def type_of(leaf: Any) -> LeafType:
     if is_number(leaf):
         # JAX has subclasses of Python's numbers that carry a dtype.
         python_type = next(t for t in (bool, int, float, complex) if isinstance(leaf, t))
-        return LeafType(
-            (), _canonical(getattr(leaf, "dtype", np.dtype(python_type))), python_type is not bool
-        )
+        return LeafType((), _canonical(getattr(leaf, "dtype", np.dtype(python_type))), python_type is not bool)
     return LeafType(leaf.shape, leaf.dtype, getattr(leaf, "weak_type", False))
 
 
@@ -102,10 +100,7 @@ def check_fits(leaf: Any, dtype: Any, member: int | None = None) -> None:
 
 def as_jax(leaf: Any) -> Any:
     """A JAX array, which shares no memory with NumPy data."""
-    if (
-        isinstance(leaf, jax.Array | jax.ShapeDtypeStruct)
-        or getattr(leaf, "dtype", None) == jax.dtypes.float0
-    ):
+    if isinstance(leaf, jax.Array | jax.ShapeDtypeStruct) or getattr(leaf, "dtype", None) == jax.dtypes.float0:
         return leaf
     _, dtype, weak = type_of(leaf)
     check_fits(leaf, dtype)
@@ -119,9 +114,7 @@ def same(left: Any, right: Any) -> bool:
         return True
     if is_number(left) and is_number(right):
         # Unlike ==, this tells 0.0 from -0.0, and finds one NaN like another.
-        return type(left) is type(right) and (
-            left == right if isinstance(left, int) else repr(left) == repr(right)
-        )
+        return type(left) is type(right) and (left == right if isinstance(left, int) else repr(left) == repr(right))
     if isinstance(left, functools.partial) and type(left) is type(right):
         return same((left.func, left.args, left.keywords), (right.func, right.args, right.keywords))
     if type(left) in (tuple, list) and type(left) is type(right):
@@ -129,6 +122,8 @@ def same(left: Any, right: Any) -> bool:
     if type(left) is dict and type(right) is dict:
         return left.keys() == right.keys() and all(same(value, right[key]) for key, value in left.items())
     try:
+        if is_number(left) != is_number(right) and (is_array(left) or is_array(right)):
+            return False
         if hasattr(left, "shape") or hasattr(right, "shape"):
             if np.ma.isMaskedArray(left) or np.ma.isMaskedArray(right):
                 return same(left.tolist(), right.tolist())

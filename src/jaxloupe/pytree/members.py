@@ -10,16 +10,10 @@ from typing import Any
 import jax
 from jaxtyping import PyTree
 
+from jaxloupe._compat import frameworks
 from jaxloupe.pytree.diff import Difference, Kind, differences
-from jaxloupe.pytree.leaves import (
-    LeafError,
-    inside_equinox_module,
-    is_data,
-    is_number,
-    leaf_paths,
-    same,
-    shortened,
-)
+from jaxloupe.pytree.leaves import LeafError, inside_equinox_module, is_data, is_number, leaf_paths, same, shortened
+from jaxloupe.pytree.ties import tying_like
 
 GROUP_HINT = " `tree_group` stacks each kind of a mixed list."
 
@@ -35,24 +29,18 @@ class Mismatch(LeafError):
 def listed(trees: Iterable[PyTree], function: str) -> list[PyTree]:
     # Iterating a dict or a string would quietly stack its keys or letters.
     if isinstance(trees, Mapping | str | bytes) or not isinstance(trees, Iterable):
-        raise TypeError(
-            f"{function} takes a list or other iterable of pytrees, not one {type(trees).__name__}."
-        )
+        raise TypeError(f"{function} takes a list or other iterable of pytrees, not one {type(trees).__name__}.")
     members = list(trees)
     if not members:
-        raise ValueError(
-            f"{function} got an empty list of trees. It needs at least one to know the structure."
-        )
-    return members
+        raise ValueError(f"{function} got an empty list of trees. It needs at least one to know the structure.")
+    return frameworks.with_traced_attributes_as_data(members)
 
 
 def place(path: str) -> str:
     return f"`{shortened(path, 100)}`" if path else "the root"
 
 
-def located(
-    error: LeafError, tree: PyTree, position: int, function: str, numbers: Sequence[int] = ()
-) -> ValueError:
+def located(error: LeafError, tree: PyTree, position: int, function: str, numbers: Sequence[int] = ()) -> ValueError:
     """Paths are slow to make, so they wait until something has gone wrong."""
     return ValueError(f"{function} failed at {place(leaf_paths(tree)[position])}: {error.text(numbers)}")
 
@@ -63,9 +51,10 @@ class Members:
         self.trees = listed(trees, function)
         self._numbers = numbers or range(len(self.trees))
         self._function = function
-        self.treedef: Any = jax.tree.structure(self.trees[0])
+        treedef: Any = jax.tree.structure(self.trees[0])
+        self.treedef = treedef
         try:
-            self.rows = list(map(self.treedef.flatten_up_to, self.trees))
+            self.rows = list(map(treedef.flatten_up_to, self.trees))
         except (ValueError, TypeError):
             self._check_structure()
             self.rows = list(map(jax.tree.leaves, self.trees))  # Static arrays made JAX's == raise.
@@ -86,9 +75,7 @@ class Members:
     def _in_module(self) -> list[bool]:
         return list(inside_equinox_module(self.trees[0]))
 
-    def combine(
-        self, join: Callable[[Sequence[Any]], Any], *, keep_all_equal_numbers: bool = False
-    ) -> list[Any]:
+    def combine(self, join: Callable[[Sequence[Any]], Any], *, keep_all_equal_numbers: bool = False) -> list[Any]:
         """For each path, `join` of the members' data there, or the one value that they share."""
         leaves = []
         for position, column in enumerate(zip(*self.rows, strict=True)):
@@ -102,6 +89,9 @@ class Members:
             except LeafError as error:
                 raise located(error, self.trees[0], position, self._function, self._numbers) from None
         return leaves
+
+    def tied(self, tree: PyTree) -> PyTree:
+        return tying_like(self.trees[0], self.rows)(tree)
 
     def _is_shared(self, position: int, column: Sequence[Any], keep_all_equal_numbers: bool) -> bool:
         first = column[0]

@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Array, Bool, PyTree, Shaped
 
 from jaxloupe._compat import arrays
+from jaxloupe.pytree import host
 from jaxloupe.pytree.axes import integer_axis, new_axis
 from jaxloupe.pytree.column import Column
 from jaxloupe.pytree.leaves import LeafError, describe, is_array, is_key, is_number, type_of
@@ -50,9 +51,7 @@ def tree_stack(
     return stacked_members(Members(trees, "tree_stack"), broadcast_leaves, integer_axis(axis), atleast_1d)
 
 
-def stacked_members(
-    members: Members, broadcast_leaves: bool, axis: int = 0, atleast_1d: bool = False
-) -> PyTree:
+def stacked_members(members: Members, broadcast_leaves: bool, axis: int = 0, atleast_1d: bool = False) -> PyTree:
     def join(leaves: Sequence[Any]) -> Any:
         column = Column(leaves)
         shape = _common_shape(column, broadcast_leaves, (1,) if atleast_1d else ())
@@ -66,7 +65,7 @@ def _rebuilt(members: Members, leaves: list[Any], axis: int) -> PyTree:
         rank = len(leaves[position].shape) - 1
         return len(type_of(members.rows[0][position]).shape), inserting(axis % (rank + 1), rank)
 
-    return with_nnx_axes(members.treedef.unflatten(leaves), respec_for)
+    return members.tied(with_nnx_axes(members.treedef.unflatten(leaves), respec_for))
 
 
 def broadcast_shape(left: tuple[int, ...], right: tuple[int, ...]) -> tuple[int, ...] | None:
@@ -136,7 +135,7 @@ def _mask(column: Column, stacked: Any) -> Any:
         return jax.ShapeDtypeStruct(stacked.shape, bool, sharding=placement)
     mask = np.zeros(stacked.shape, bool)
     for sort in column.sorts:
-        mask[(np.asarray(sort.members), *map(slice, sort.type.shape))] = True
+        mask[host.corners(np.asarray(sort.members), sort.type.shape)] = True
     with arrays.outside_any_trace():
         return jax.device_put(mask, placement)
 
@@ -161,6 +160,4 @@ def _can_hold(dtype: np.dtype, fill: np.ndarray) -> bool:
         return False
     with np.errstate(all="ignore"):
         held = fill.astype(dtype)
-    return bool(
-        np.isfinite(held) == np.isfinite(fill) if jnp.issubdtype(dtype, jnp.inexact) else held == fill
-    )
+    return bool(np.isfinite(held) == np.isfinite(fill) if jnp.issubdtype(dtype, jnp.inexact) else held == fill)

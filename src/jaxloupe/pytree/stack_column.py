@@ -17,6 +17,7 @@ from jaxtyping import Array, Int, Shaped
 from jaxloupe._compat import arrays
 from jaxloupe.pytree import device, host
 from jaxloupe.pytree.column import Column, Sort
+from jaxloupe.pytree.leaves import is_key
 from jaxloupe.pytree.placement import compiled, inserting, moved
 
 
@@ -63,6 +64,10 @@ def _fitted(leaf: Any, layout: Layout) -> Shaped[Array, "..."]:
         return leaf
     if not layout.pad:
         return jnp.broadcast_to(leaf, layout.shape)
+    if is_key(leaf):
+        data = jax.random.key_data(leaf)
+        padded = _fitted(data, Layout((*layout.shape, *data.shape[leaf.ndim :]), 0, pad=True))
+        return jax.random.wrap_key_data(padded, impl=jax.random.key_impl(leaf))
     widths = [(0, size - own, 0) for size, own in zip(layout.shape, leaf.shape, strict=True)]
     return lax.pad(leaf, lax.full_like(leaf, 0, shape=()), widths)
 
@@ -86,16 +91,12 @@ def _stack_concrete(column: Column, layout: Layout, dtype: Any, weak: bool) -> S
         if len(parts) == 1:
             return parts[0]
         merge = compiled(_merged, layout.placement(column.placed), static_argnums=2)
-        with jax.transfer_guard(
-            "allow"
-        ):  # The order is ours, and the parts may be on one of the result's devices.
+        with jax.transfer_guard("allow"):  # The order is ours, and the parts may be on one of the result's devices.
             return merge(parts, np.argsort(np.concatenate(orders)).astype(np.int32), layout.axis)
 
 
 def _merged(parts: Sequence[Any], order: Int[Array, " n"], axis: int) -> Shaped[Array, "..."]:
-    if explicit := next(
-        (jax.typeof(part).sharding for part in parts if any(jax.typeof(part).sharding.spec)), None
-    ):
+    if explicit := next((jax.typeof(part).sharding for part in parts if any(jax.typeof(part).sharding.spec)), None):
         parts = [jax.sharding.reshard(part, explicit) for part in parts]
     return device.concatenate(parts, axis)[(slice(None),) * axis + (order,)]
 
@@ -116,9 +117,7 @@ def _all_fitted(stacked: Any, layout: Layout) -> Shaped[Array, "..."]:
 def _on_host(sorts: Sequence[Sort], layout: Layout, weak: bool) -> tuple[Shaped[Array, "..."], Sequence[int]]:
     """For sorts of one dtype and placement. Returns the members that the stack holds, too."""
     dtype = sorts[0].type.dtype
-    order = (
-        sorts[0].members if len(sorts) == 1 else sorted(itertools.chain(*(sort.members for sort in sorts)))
-    )
+    order = sorts[0].members if len(sorts) == 1 else sorted(itertools.chain(*(sort.members for sort in sorts)))
     result = host.empty(layout.stacked(len(order)), dtype)
     rows = np.moveaxis(result, layout.axis, 0) if layout.axis else result
     if len(sorts) == 1 and not layout.pad:
@@ -131,5 +130,5 @@ def _on_host(sorts: Sequence[Sort], layout: Layout, weak: bool) -> tuple[Shaped[
             shape = sort.type.shape if layout.pad else layout.shape
             block = np.empty((len(sort.leaves), *shape), dtype)
             host.fill_rows(block, sort.leaves)
-            rows[(np.searchsorted(sorted_members, sort.members), *map(slice, shape))] = block
+            rows[host.corners(np.searchsorted(sorted_members, sort.members), shape)] = block
     return arrays.from_host([result], weak, sorts[0].placement, copy=False)[0], order

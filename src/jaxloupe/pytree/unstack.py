@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
 from collections.abc import Callable, Sequence
@@ -19,6 +20,7 @@ from jaxloupe.pytree.axes import existing_axis, integer_axis
 from jaxloupe.pytree.leaves import LeafError, as_jax, describe, is_array, leaf_paths
 from jaxloupe.pytree.members import located, place
 from jaxloupe.pytree.placement import compiled, moved, placement_of, replacing, with_nnx_axes
+from jaxloupe.pytree.ties import tying_like
 
 
 class Stacked:
@@ -43,7 +45,8 @@ class Stacked:
                 paths = leaf_paths(tree)
                 raise ValueError(
                     f"{function} needs arrays of one length along axis {axis}, but"
-                    f" {place(paths[min(self.axes)])} has {self.length} and {place(paths[position])} has {leaf.shape[axis]}."
+                    f" {place(paths[min(self.axes)])} has {self.length}"
+                    f" and {place(paths[position])} has {leaf.shape[axis]}."
                 )
             self.length = leaf.shape[axis]
 
@@ -65,9 +68,13 @@ class Stacked:
     def rebuilt(self, changed: dict[int, Any], index_rank: int | None) -> PyTree:
         """With these arrays, which were indexed by an index of this rank, or by a slice if None."""
         tree = self._treedef.unflatten([changed.get(i, leaf) for i, leaf in enumerate(self.leaves)])
-        if index_rank is None:
-            return tree
-        return with_nnx_axes(tree, lambda i: (len(self.leaves[i].shape), replacing(self.axes[i], index_rank)))
+        if index_rank is not None:
+            tree = with_nnx_axes(tree, lambda i: (len(self.leaves[i].shape), replacing(self.axes[i], index_rank)))
+        return self._tied(tree)
+
+    @functools.cached_property
+    def _tied(self) -> Callable[[PyTree], PyTree]:
+        return tying_like(self._tree, [self.leaves])
 
     def members(self, count: int) -> list[PyTree]:
         if not count:
@@ -75,7 +82,8 @@ class Stacked:
         rows = self.map(_rows)
         treedef: Any = jax.tree.structure(self.rebuilt({i: row[0] for i, row in rows.items()}, 0))
         columns = [rows.get(i) or itertools.repeat(leaf, count) for i, leaf in enumerate(self.leaves)]
-        return list(map(treedef.unflatten, zip(*columns, strict=True) if columns else [()] * count))
+        members = zip(*columns, strict=True) if columns else [()] * count
+        return [self._tied(treedef.unflatten(leaves)) for leaves in members]
 
 
 def tree_unstack(tree: PyTree, *, axis: int = 0) -> list[PyTree]:
@@ -158,9 +166,7 @@ def _checked_index(index: Any, length: int) -> Any:
             raise IndexError(f"A mask of {len(array)} bools does not fit a stack of {length} members.")
         return np.flatnonzero(array).astype(np.int32)
     if array.size and array.dtype.kind not in "iu" and type(index) is not int:
-        raise TypeError(
-            f"index must be an integer, a slice, or an array of integers or bools, not {describe(index)}."
-        )
+        raise TypeError(f"index must be an integer, a slice, or an array of integers or bools, not {describe(index)}.")
     for extreme in (array.min(), array.max()) if array.size else ():
         if not -length <= operator.index(extreme) < length:
             raise IndexError(f"Index {extreme} is out of range for a stack of {length} members.")

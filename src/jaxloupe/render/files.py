@@ -13,14 +13,14 @@ from jaxloupe.errors import WriteError
 
 def check_writable(path: Path) -> None:
     """Fails early on what would otherwise fail after a long layout."""
-    if path.is_dir():
+    if os.path.isdir(path):
         raise WriteError(f"Cannot write {path}: it is a folder.")
-    if not path.parent.is_dir():
+    if not os.path.isdir(path.parent):
         raise WriteError(f"Cannot write {path}: there is no folder {path.parent}. Create it first.")
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    target = path.resolve()  # A symbolic link is written through, not replaced.
+    target = Path(os.path.realpath(path))  # A symbolic link is written through, not replaced.
     draft = target.with_name(f".jaxloupe-{secrets.token_hex(8)}.tmp")
     try:
         draft.write_bytes(content)

@@ -41,9 +41,7 @@ def lay_out(source: str, output_format: str, timeout: float | None = DEFAULT_TIM
     env = None if system_dot else {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
     try:
         # On any exception, KeyboardInterrupt included, `run` kills the child.
-        done = subprocess.run(
-            command + arguments, input=source.encode(), capture_output=True, timeout=timeout, env=env
-        )
+        done = subprocess.run(command + arguments, input=source.encode(), capture_output=True, timeout=timeout, env=env)
     except subprocess.TimeoutExpired:
         raise LayoutTimeoutError(
             f"Graphviz did not lay out this graph of {edge_count:,} edges within the time limit of {timeout:g} s."
@@ -59,9 +57,7 @@ def lay_out(source: str, output_format: str, timeout: float | None = DEFAULT_TIM
             f" Install it with `{install_command()}`. Files ending in .gv need no Graphviz."
         )
     if done.returncode != 0 or not done.stdout:
-        cause = complaint or (
-            f"it ended with status {done.returncode}" if done.returncode else "no graph in it"
-        )
+        cause = complaint or (f"it ended with status {done.returncode}" if done.returncode else "no graph in it")
         raise JaxloupeError(f"Graphviz could not draw this DOT text: {cause}")
     return done.stdout
 

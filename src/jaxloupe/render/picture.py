@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -74,6 +75,7 @@ def write_graph(
         )
     if timeout is not None and not timeout > 0:
         raise ValueError(f"timeout must be a positive number of seconds or None, not {timeout!r}.")
+    timeout = None if timeout == math.inf else timeout
     path = Path(path)
     suffix = path.suffix.lower()
     if suffix not in _TEXT_SUFFIXES + _DRAWN_SUFFIXES:
@@ -82,7 +84,5 @@ def write_graph(
     check_writable(path)
 
     source = graph if isinstance(graph, str) else graph.to_dot() if isinstance(graph, Graph) else graph.source
-    write_atomically(
-        path, source.encode() if suffix in _TEXT_SUFFIXES else lay_out(source, suffix[1:], timeout)
-    )
+    write_atomically(path, source.encode() if suffix in _TEXT_SUFFIXES else lay_out(source, suffix[1:], timeout))
     return path

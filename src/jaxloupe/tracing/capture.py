@@ -20,7 +20,7 @@ from jaxloupe.tracing.interception import call_method, recording
 from jaxloupe.tracing.leaves import FlatTrees, Leaf
 from jaxloupe.tracing.origins import OriginReader
 from jaxloupe.tracing.recorder import Recorder
-from jaxloupe.tracing.shardings import ShardingPrefix
+from jaxloupe.tracing.shardings import ShardingPrefix, Slot
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +64,10 @@ class _Attempt:
         self._in_shardings = self._spread_in_shardings()
         self._out_prefix = ShardingPrefix(jit and jit.out_shardings, "out_shardings")
         # Shardings must be given before the outputs are known, so outputs are returned in one group for each.
-        self._group_shardings = list(dict.fromkeys([*self._out_prefix.choices, None, *self._in_shardings]))
+        self._slots: list[Slot] = [
+            *self._out_prefix.slots,
+            *dict.fromkeys((None, s) for s in (None, *self._in_shardings)),
+        ]
 
     def _spread_in_shardings(self) -> list[Any]:
         jit = self._call.jit
@@ -73,7 +76,7 @@ class _Attempt:
         prefix = ShardingPrefix(jit.in_shardings, "in_shardings")
         keys = {id(argument): (SequenceKey(i),) for i, argument in enumerate(self._call.jit_arguments)}
         outer = [keys.get(id(argument)) for argument in self._call.arguments]
-        return [None if (key := outer[leaf.tree]) is None else prefix.of(leaf, key) for leaf in self._inputs]
+        return [None if (key := outer[leaf.tree]) is None else prefix.slot_of(leaf, key)[1] for leaf in self._inputs]
 
     def run(self) -> Capture:
         call = self._call
@@ -85,11 +88,9 @@ class _Attempt:
         jits.pose_as(flat_fun, call.fun, call.name, names)
         options = dict(call.jit.options) if call.jit else {}
         options["donate_argnums"] = [i for i, leaf in enumerate(self._inputs) if self._is_donated(leaf)]
-        if any(sharding is not None for sharding in self._group_shardings):
-            options |= {
-                "in_shardings": tuple(self._in_shardings),
-                "out_shardings": tuple(self._group_shardings),
-            }
+        out_shardings = tuple(sharding for _, sharding in self._slots)
+        if any(sharding is not None for sharding in out_shardings):
+            options |= {"in_shardings": tuple(self._in_shardings), "out_shardings": out_shardings}
         with recording(self._recorder):
             traced = jax.jit(flat_fun, **options).trace(*(leaf.value for leaf in self._inputs))
 
@@ -134,14 +135,13 @@ class _Attempt:
         is_method = bool(args) and call.arguments[0].bound and frameworks.is_method_of(args[0], call.fun)
         result = call_method(call.fun, *args, **kwargs) if is_method else call.fun(*args, **kwargs)
 
-        results = list(
-            filter(self._is_output, FlatTrees([(("result",), result)], split_nnx=self._split_nnx).leaves)
-        )
-        groups: dict[Any, list[Leaf]] = {sharding: [] for sharding in self._group_shardings}
+        result = frameworks.with_traced_attributes_as_data(result)
+        results = list(filter(self._is_output, FlatTrees([(("result",), result)], split_nnx=self._split_nnx).leaves))
+        groups: dict[Slot, list[Leaf]] = {slot: [] for slot in self._slots}
         for leaf in results:
-            groups[self._out_prefix.of(leaf)].append(leaf)
+            groups[self._out_prefix.slot_of(leaf)].append(leaf)
         for leaf, sharding in self._changed_state(nnx_nodes, arrays, results):
-            groups[sharding].append(leaf)
+            groups[None, sharding].append(leaf)
         self._outputs = [leaf.name for group in groups.values() for leaf in group]
         return tuple([leaf.value for leaf in group] for group in groups.values())
 

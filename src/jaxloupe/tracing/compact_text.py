@@ -92,13 +92,8 @@ class _Printer:
 
     def _statement(self, node: Node, results: list[str], names: dict[Operand, str]) -> _Statement:
         name = node.name if node.kind == "operation" else ""
-        details = " ".join(
-            filter(None, [printable(name), *(f"{key}={value}" for key, value in node.attributes)])
-        )
-        words = [
-            f"{node.op}[{details}]" if details else node.op,
-            *(names.get(o, str(o)) for o in node.operands),
-        ]
+        details = " ".join(filter(None, [printable(name), *(f"{key}={value}" for key, value in node.attributes)]))
+        words = [f"{node.op}[{details}]" if details else node.op, *(names.get(o, str(o)) for o in node.operands)]
         code = f"{', '.join(results)} = " * bool(results) + " ".join(words)
         is_function = bool(name) and len(node.bodies) == 1
         bodies = tuple(

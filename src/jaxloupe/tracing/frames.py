@@ -12,10 +12,10 @@ import jax
 
 from jaxloupe.graph.origin import Frame
 
-_HIDDEN_FOLDERS = (
-    os.path.dirname(jax.__file__) + os.sep,
-    os.path.dirname(os.path.dirname(__file__)) + os.sep,
-)
+ENTRY_FUNCTION = "flat_fun"
+"""The function of ours at which every trace starts."""
+
+_HIDDEN_FOLDERS = (os.path.dirname(jax.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
 _STANDARD_LIBRARY = (sysconfig.get_path("stdlib") + os.sep, os.path.dirname(os.__file__) + os.sep)
 _GENERATED = ("<frozen ", "<@beartype", "<jaxloupe>")
 _INSTALLED = re.compile(r"[/\\](?:site|dist)-packages[/\\]")

@@ -2,29 +2,23 @@
 
 from __future__ import annotations
 
+import collections
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from jaxloupe._compat import hlo
 from jaxloupe.graph.model import WHOLE, Body, Graph, Node, Operand, Port, Region
-from jaxloupe.graph.origin import Origin
+from jaxloupe.tracing.carrier import Callers, OriginCarrier, RawFrame
 from jaxloupe.tracing.hlo_text import HloListing, types_and_attributes
-
-OriginOfFrames = Callable[[Iterable[tuple[str, int, str]]], Origin]
 
 
 def hlo_graph(
-    module: Any,
-    listing: HloListing,
-    origin_of: OriginOfFrames,
-    name: str,
-    inputs: Sequence[str],
-    outputs: Sequence[str],
+    module: Any, listing: HloListing, carrier: OriginCarrier, name: str, inputs: Sequence[str], outputs: Sequence[str]
 ) -> Graph:
     """`inputs` and `outputs` name the last parameters and results. Tokens and large constants come before."""
     proto = hlo.module_proto(module)
-    converter = _Converter(proto, listing, origin_of)
+    converter = _Converter(proto, listing, carrier)
     for computation in proto.computations:  # Callees come first.
         converter.add(computation)
     main = converter.regions[proto.entry_id]
@@ -62,42 +56,41 @@ def _add_outputs(main: Region, names: Sequence[str]) -> None:
         types = main.type_of(result)
         unnamed = "token" if types == ("token[]",) else f"result[{position}]"
         main.add(
-            Node(
-                "output",
-                "output",
-                types,
-                (result,),
-                names[position - extra] if 0 <= extra <= position else unnamed,
-            )
+            Node("output", "output", types, (result,), names[position - extra] if 0 <= extra <= position else unnamed)
         )
 
 
 class _Converter:
-    def __init__(self, proto: Any, listing: HloListing, origin_of: OriginOfFrames) -> None:
+    def __init__(self, proto: Any, listing: HloListing, carrier: OriginCarrier) -> None:
         self.regions: dict[int, Region] = {}
         self._definitions = listing.definitions()
-        self._origin = functools.cache(lambda frame_id: origin_of(_frames(proto.frames, frame_id)))
+        self._read = functools.cache(lambda frame_id, callers: carrier.read(_frames(proto.frames, frame_id), callers))
+        self._callers: dict[int, Callers] = collections.defaultdict(frozenset)
+        for computation in reversed(proto.computations):
+            own = self._callers[computation.id]
+            for instruction in computation.instructions:
+                for callee in instruction.called_ids:
+                    is_call = instruction.opcode == "call"
+                    self._callers[callee] |= self._read(instruction.metadata.frame_id, own)[1] if is_call else own
 
     def add(self, computation: Any) -> None:
-        region = self.regions[computation.id] = Region(
-            computation.name.rpartition(".")[0] or computation.name
-        )
+        region = self.regions[computation.id] = Region(computation.name.rpartition(".")[0] or computation.name)
         ports: dict[int, Port] = {}
         parameters = {}
         for instruction in computation.instructions:  # Operands come first.
             operands = tuple(ports[hlo.local_id(operand)] for operand in instruction.operand_ids)
-            index = region.add(self._node(computation.name, instruction, operands))
+            index = region.add(self._node(computation, instruction, operands))
             ports[hlo.local_id(instruction.id)] = Port(index, WHOLE)
             if instruction.opcode == "parameter":
                 parameters[instruction.parameter_number] = index
         region.inputs = [parameters[number] for number in sorted(parameters)]
         region.results = (ports[hlo.local_id(computation.root_id)],)
 
-    def _node(self, computation: str, instruction: Any, operands: tuple[Port, ...]) -> Node:
-        op, native = instruction.opcode, (computation, instruction.name)
+    def _node(self, computation: Any, instruction: Any, operands: tuple[Port, ...]) -> Node:
+        op, native = instruction.opcode, (computation.name, instruction.name)
         types, attributes = types_and_attributes(self._definitions[native], op)
         node = Node("operation", op, types, operands, "", attributes, native=native)
-        node.origin = self._origin(instruction.metadata.frame_id)
+        node.origin = self._read(instruction.metadata.frame_id, self._callers[computation.id])[0]
         if op == "parameter":
             node.kind, node.name = "input", f"parameter {instruction.parameter_number}"
         elif op == "constant":
@@ -106,9 +99,7 @@ class _Converter:
             node.name = dict(attributes).get("custom_call_target", "").strip('"')
             node.attributes = tuple(pair for pair in attributes if pair[0] != "custom_call_target")
         if instruction.called_ids:
-            node.bodies = _bodies(
-                op, [self.regions[callee] for callee in instruction.called_ids], len(operands)
-            )
+            node.bodies = _bodies(op, [self.regions[callee] for callee in instruction.called_ids], len(operands))
         if op == "call":
             node.name = node.bodies[0].region.name
         return node
@@ -126,9 +117,9 @@ def _bodies(op: str, callees: list[Region], operand_count: int) -> tuple[Body, .
     return tuple(Body(role, callee, relative=False) for role, callee in zip(roles, callees, strict=True))
 
 
-def _frames(index: Any, frame_id: int) -> list[tuple[str, int, str]]:
+def _frames(index: Any, frame_id: int) -> list[RawFrame]:
     """Outermost first. Every id in the index counts from 1, and 0 is none."""
-    frames: list[tuple[str, int, str]] = []
+    frames: list[RawFrame] = []
     while 0 < frame_id <= len(index.frames) and len(frames) <= len(index.frames):
         frame = index.frames[frame_id - 1]
         location = index.locations[frame.location_id - 1]

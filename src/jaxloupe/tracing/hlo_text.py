@@ -13,9 +13,7 @@ from jaxloupe.tracing.stable_text import stable
 InstructionName = tuple[str, str]
 """The computation's name and the instruction's."""
 
-_FRAME_TABLES = re.compile(
-    r"^(?:FileNames|FunctionNames|FileLocations|StackFrames)\n(?:\d+ .*\n)*\n*", re.MULTILINE
-)
+_FRAME_TABLES = re.compile(r"^(?:FileNames|FunctionNames|FileLocations|StackFrames)\n(?:\d+ .*\n)*\n*", re.MULTILINE)
 _COMPUTATION = re.compile(r"(?:ENTRY )?%(\S+) .*\{$")
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%(\S+) = ")
 _ARRAY_TYPE = re.compile(r"\w+\[[^\]]*\]")

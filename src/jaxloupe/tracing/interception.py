@@ -14,16 +14,12 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import jax
 from jax.extend.core import Primitive, primitives
 
 from jaxloupe._compat import frameworks, jaxprs, stacks
 from jaxloupe.graph.origin import ModuleRef
+from jaxloupe.tracing.cache_context import cache_context
 from jaxloupe.tracing.recorder import CallTag, ModuleTag, Recorder
-
-# A part of every cache key of JAX's. Under it, a jitted function that has run is entered again, and
-# what we tag is cached apart from what the user runs.
-_cache_context = jax.make_user_context(False)
 
 _CALLING_PRIMITIVES = (
     primitives.jit_p,
@@ -56,7 +52,7 @@ def _recorded_by(recorder: Recorder | None) -> Iterator[None]:
 def recording(recorder: Recorder) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(_patches.applied())
-        stack.enter_context(_cache_context(True))
+        stack.enter_context(cache_context("tracing"))
         stack.enter_context(_recorded_by(recorder))
         if hasattr(frameworks.linen(), "intercept_methods"):
             stack.enter_context(frameworks.linen().intercept_methods(_intercept_linen))
@@ -145,7 +141,8 @@ def _is_tagged_already(primitive: str) -> bool:
 def _layer_classes() -> Iterator[type]:
     pending, seen = list(frameworks.module_types()), set()
     while pending:
-        for cls in type.__subclasses__(pending.pop()):
+        subclasses: list[type] = type.__subclasses__(pending.pop())
+        for cls in subclasses:
             if cls not in seen:
                 seen.add(cls)
                 pending.append(cls)
@@ -155,17 +152,11 @@ def _layer_classes() -> Iterator[type]:
 
 def _is_entry_point(cls: type, name: str, attribute: object) -> bool:
     if name == "__call__":
-        is_method = hasattr(type(attribute), "__get__") and not isinstance(
-            attribute, staticmethod | classmethod
-        )
+        is_method = hasattr(type(attribute), "__get__") and not isinstance(attribute, staticmethod | classmethod)
     else:
         is_field = name in getattr(cls, "__dataclass_fields__", ())
         is_method = inspect.isfunction(attribute) and not name.startswith("_") and not is_field
-    return (
-        is_method
-        and not isinstance(attribute, _Method)
-        and not getattr(attribute, "__isabstractmethod__", False)
-    )
+    return is_method and not isinstance(attribute, _Method) and not getattr(attribute, "__isabstractmethod__", False)
 
 
 class _Patches:

@@ -27,6 +27,7 @@ def jaxpr_graph(capture: Capture) -> Graph:
 class _Converter:
     def __init__(self, capture: Capture) -> None:
         self._origin_of = capture.origins.of
+        self._top_level = set(map(id, capture.traced.jaxpr.eqns))
         self._type_text = functools.cache(jaxprs.type_text)
         self._regions: dict[Jaxpr, Region] = {}
 
@@ -47,9 +48,7 @@ class _Converter:
             return constant(atom.aval) if getattr(atom.aval, "shape", ()) else _literal_text(atom)
 
         for var, input_name in zip(jaxpr.invars, input_names, strict=True):
-            region.inputs.append(
-                region.add(Node("input", "input", (self._type_text(var.aval),), name=input_name))
-            )
+            region.inputs.append(region.add(Node("input", "input", (self._type_text(var.aval),), name=input_name)))
             ports[var] = Port(region.inputs[-1])
         for var in jaxpr.constvars:
             ports[var] = constant(var.aval)
@@ -77,7 +76,15 @@ class _Converter:
         types = tuple(self._type_text(var.aval) for var in eqn.outvars)
         attributes = attributes_of(op, params)
         return Node(
-            "operation", op, types, operands, name, attributes, self._origin_of(eqn), tuple(bodies), eqn
+            "operation",
+            op,
+            types,
+            operands,
+            name,
+            attributes,
+            self._origin_of(eqn, id(eqn) not in self._top_level),
+            tuple(bodies),
+            eqn,
         )
 
 

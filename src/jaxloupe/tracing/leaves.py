@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import equinox as eqx
 import jax
-from jax.tree_util import KeyPath
+from jax.tree_util import DictKey
 
 from jaxloupe._compat import frameworks
 from jaxloupe.graph.origin import Path
 from jaxloupe.tracing.stable_text import without_addresses
+
+KeyPath = tuple[Any, ...]
 
 
 @dataclasses.dataclass(slots=True)
@@ -32,14 +34,18 @@ class Leaf:
         return "".join(self.path)
 
 
-def path_of(keys: Iterable[Any]) -> Path:
-    return tuple(without_addresses(str(key)) for key in keys)
+def path_of(keys: KeyPath, state_keys: Collection[KeyPath] = ()) -> Path:
+    """Inside an `nnx.State`, found at `state_keys`, steps read as they do in the module that it was split from."""
+    return tuple(
+        nnx_path_of([key.key])[0]
+        if state_keys and isinstance(key, DictKey) and any(keys[:n] in state_keys for n in range(depth + 1))
+        else without_addresses(str(key))
+        for depth, key in enumerate(keys)
+    )
 
 
 def nnx_path_of(parts: Iterable[Any]) -> Path:
-    return tuple(
-        f".{part}" if isinstance(part, str) and part.isidentifier() else f"[{part!r}]" for part in parts
-    )
+    return tuple(f".{part}" if isinstance(part, str) and part.isidentifier() else f"[{part!r}]" for part in parts)
 
 
 class FlatTrees:
@@ -61,16 +67,19 @@ class FlatTrees:
 
     def _flatten(self, index: int, root: Path, tree: Any) -> Any:
         module_keys: set[KeyPath] = set()
+        state_keys: set[KeyPath] = set()
 
         def is_leaf(keys: KeyPath, node: object) -> bool:
             if isinstance(node, eqx.Module):
                 module_keys.add(keys)
+            elif frameworks.is_nnx_state(node):
+                state_keys.add(keys)
             return isinstance(node, self._nnx_types)
 
         pairs, treedef = jax.tree_util.tree_flatten_with_path(tree, is_leaf, is_leaf_takes_path=True)
         for keys, value in pairs:
             in_module = bool(module_keys) and any(keys[:n] in module_keys for n in range(len(keys)))
-            self._outer.append(Leaf(index, keys, root + path_of(keys), value, in_module))
+            self._outer.append(Leaf(index, keys, root + path_of(keys, state_keys), value, in_module))
         return treedef
 
     def _split_nnx(self) -> list[tuple[Leaf, Leaf]]:
@@ -95,15 +104,13 @@ class FlatTrees:
         value_of = {id(leaf): value for leaf, value in zip(self.leaves, values, strict=True)}
         merged = []
         if self._nnx_nodes:
-            entries = self._values_treedef.unflatten(value_of[id(leaf)] for _, leaf in self._state)
+            entries = jax.tree.unflatten(self._values_treedef, [value_of[id(leaf)] for _, leaf in self._state])
             nodes = frameworks.nnx().merge(
-                self._graphdef, self._entries_treedef.unflatten(entries), copy=True
+                self._graphdef, jax.tree.unflatten(self._entries_treedef, entries), copy=True
             )
             for old, new in zip(self._nnx_nodes, nodes, strict=True):
                 value_of[id(old)] = new
                 merged.append((old.path, new))
         outer = (value_of[id(leaf)] for leaf in self._outer)
-        trees = [
-            treedef.unflatten([next(outer) for _ in range(treedef.num_leaves)]) for treedef in self._treedefs
-        ]
+        trees = [treedef.unflatten([next(outer) for _ in range(treedef.num_leaves)]) for treedef in self._treedefs]
         return trees, merged

@@ -1,9 +1,8 @@
-"""Reading an `Origin` from an equation's traceback and tags, and carrying it through XLA."""
+"""Reading an `Origin` from an equation's traceback and tags."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from types import CodeType
 from typing import Any
 
@@ -11,7 +10,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from jaxloupe._compat import stacks
 from jaxloupe.graph.origin import NOWHERE, Anchor, Frame, ModuleRef, Origin, Path, Scope, Step
-from jaxloupe.tracing.frames import frame_at, is_hidden
+from jaxloupe.tracing.frames import ENTRY_FUNCTION, frame_at, is_hidden
 from jaxloupe.tracing.interception import run_inside
 from jaxloupe.tracing.recorder import CallTag, Likeness, ModuleTag
 
@@ -26,21 +25,21 @@ class OriginReader:
         self._origins: dict[tuple[Any, ...], Origin] = {}
         self._frames: dict[tuple[CodeType, int], Frame] = {}
 
-    def of(self, eqn: JaxprEqn) -> Origin:
-        source = stacks.source_of(eqn)
+    def of(self, eqn: JaxprEqn, in_body: bool) -> Origin:
+        source = (*stacks.source_of(eqn), in_body)
         origin = self._origins.get(source)
         if origin is None:
             origin = self._origins[source] = self._read(*source)
         return origin
 
-    def _read(self, traceback: stacks.Traceback, entries: tuple[Any, ...]) -> Origin:
-        stack = self._stack(traceback)
+    def _read(self, traceback: stacks.Traceback, entries: tuple[Any, ...], in_body: bool) -> Origin:
+        stack = self._stack(traceback, in_body)
         arguments: dict[int, Anchor] = {}
         marks: list[Scope | ModuleRef] = []
         for entry in reversed(entries):
             if isinstance(entry, CallTag):
                 # grad inlines the bodies of remat and custom derivatives, but leaves their stacks relative.
-                call_site = self._stack(entry.traceback)
+                call_site = self._stack(entry.traceback, in_body)
                 if stack[: len(call_site)] != call_site:
                     stack = call_site + stack
                 passed = {id(inner): self._anchor(outer) for inner, outer in entry.arguments.items()}
@@ -55,10 +54,13 @@ class OriginReader:
             return NOWHERE
         return Origin(_interleaved(stack, marks), backward, arguments)
 
-    def _stack(self, traceback: stacks.Traceback) -> _Stack:
+    def _stack(self, traceback: stacks.Traceback, in_body: bool) -> _Stack:
         stack: list[Frame | None] = []
         for position in stacks.code_positions(traceback):
             code = position[0]
+            if in_body and code.co_name == ENTRY_FUNCTION and is_hidden(code.co_filename):
+                # A body's stacks start at the body. This is the stack of whichever call had JAX trace it first.
+                return ()
             if code is run_inside.__code__:
                 stack.append(None)
             elif not is_hidden(code.co_filename):
@@ -75,7 +77,7 @@ class OriginReader:
         ref = tag.ref
         if tag.variable is not None:
             ref = ref._replace(anchor=self._anchor(tag.variable))
-        if tag.likeness in self._lookalikes:
+        if tag.likeness is not None and tag.likeness in self._lookalikes:
             ref = ref._replace(fallback="".join(self._lookalikes[tag.likeness]))
         return ref
 
@@ -92,49 +94,3 @@ def _interleaved(stack: _Stack, marks: list[Scope | ModuleRef]) -> tuple[Step, .
             if type(steps[-1]) is ModuleRef:
                 break
     return (*marks, *reversed(steps))
-
-
-_MARK = re.compile(r" \[jaxloupe (\d+)\]$")
-
-
-class OriginCarrier:
-    """XLA keeps and joins call stacks through inlining and fusion. So for lowering, each equation's stack
-    becomes one frame that holds the number of its `Origin`. Unlike a scope, that never shows in a name."""
-
-    def __init__(self, reader: OriginReader) -> None:
-        self._reader = reader
-        self._origins: list[Origin] = []
-        self._tracebacks: dict[Origin, stacks.Traceback] = {}
-
-    def source_info(self, eqn: JaxprEqn) -> Any:
-        origin = self._reader.of(eqn)
-        if origin not in self._tracebacks:
-            self._tracebacks[origin] = self._traceback(origin)
-        entries = (entry for entry in stacks.source_of(eqn)[1] if not isinstance(entry, stacks.Tag))
-        return stacks.source_info(self._tracebacks[origin], entries)
-
-    def _traceback(self, origin: Origin) -> stacks.Traceback:
-        if origin is NOWHERE:
-            return None
-        self._origins.append(origin)
-        mark = f" [jaxloupe {len(self._origins) - 1}]"
-        # Posing as the user's line keeps JAX's lowering errors pointing at it.
-        if (line := origin.line) and line.is_user:
-            return stacks.synthetic_traceback(line.file, line.line, line.function + mark)
-        return stacks.synthetic_traceback("<jaxloupe>", 1, mark)
-
-    def origin(self, frames: Iterable[tuple[str, int, str]]) -> Origin:
-        """From the file, line and function of each frame of a lowered operation, outermost first."""
-        origin, previous = NOWHERE, None
-        for file, line, function in frames:
-            if mark := _MARK.search(function):
-                inner = self._origins[int(mark[1])]
-            elif is_hidden(file):
-                continue
-            else:
-                inner = Origin((frame_at(file, line, function),))
-            # Lowering a loop repeats its frame once for each helper that it is built from.
-            if inner is not previous:
-                origin = inner if origin is NOWHERE else inner.within(origin)
-            previous = inner
-        return origin

@@ -20,8 +20,8 @@ from jax.extend.core import Var
 
 from jaxloupe._compat import frameworks, jaxprs, stacks
 from jaxloupe.graph.origin import ModuleRef, Path
-from jaxloupe.tracing.frames import is_users
-from jaxloupe.tracing.leaves import nnx_path_of, path_of
+from jaxloupe.tracing.frames import ENTRY_FUNCTION, is_users
+from jaxloupe.tracing.leaves import KeyPath, nnx_path_of, path_of
 
 Likeness = tuple[type, Path, tuple[int, ...]]
 """A module's class, and the path and shape of its first array."""
@@ -43,18 +43,29 @@ class CallTag(stacks.Tag):
     """For each input of a body, the caller's variable or the path of a captured array."""
 
 
-def _contents(tree: object) -> Iterator[tuple[Path, Any]]:
+def _contents(tree: object) -> list[tuple[Path, Any]]:
     """The modules and arrays in a pytree or an NNX graph, itself included."""
-    nnx_types, found = frameworks.nnx_types(), []
+    try:
+        return list(_walk(tree))
+    except Exception:
+        # Any object of the user's comes by here: a dict with unsortable keys, a module half way through its
+        # __init__. That it cannot be walked is no fault of the call.
+        return []
 
-    def visit(keys: jax.tree_util.KeyPath, node: object) -> bool:
+
+def _walk(tree: object) -> Iterator[tuple[Path, Any]]:
+    nnx_types, found, state_keys = frameworks.nnx_types(), [], set()
+
+    def visit(keys: KeyPath, node: object) -> bool:
         if isinstance(node, (eqx.Module, jax.Array, np.ndarray, *nnx_types)):
             found.append((keys, node))
+        elif frameworks.is_nnx_state(node):
+            state_keys.add(keys)
         return isinstance(node, nnx_types)
 
     jax.tree_util.tree_flatten_with_path(tree, visit, is_leaf_takes_path=True)
     for keys, node in found:
-        path = path_of(keys)
+        path = path_of(keys, state_keys)
         if not isinstance(node, nnx_types):
             yield path, node
             continue
@@ -89,9 +100,7 @@ class Recorder:
             elif hasattr(value, "shape"):
                 for depth in range(1, len(path)):
                     if (module := modules.pop(path[:depth], None)) is not None:
-                        self._alike.setdefault((type(module), path[depth:], value.shape), []).append(
-                            path[:depth]
-                        )
+                        self._alike.setdefault((type(module), path[depth:], value.shape), []).append(path[:depth])
 
     def lookalikes(self) -> dict[Likeness, Path]:
         """The argument that a module of computed arrays, such as a cast copy, stands for: the only one like it."""
@@ -104,10 +113,7 @@ class Recorder:
         return self._tags[id(module)][1] if id(module) in self._tags else None
 
     def _meet(self, module: object) -> None:
-        try:
-            contents = list(_contents(module))
-        except Exception:
-            return  # A module half way through its __init__ may not flatten, and that is no fault of the call.
+        contents = _contents(module)
         array_path, array = next(
             ((p, v) for p, v in contents if not isinstance(v, frameworks.module_types())), ((), None)
         )
@@ -154,11 +160,7 @@ class Recorder:
                     self._name_arrays_in(name, value)
 
     def _name_arrays_in(self, name: str, value: object) -> None:
-        try:
-            contents = list(_contents(value))
-        except Exception:
-            return  # Any variable of the user's comes by here, a dict with unsortable keys too.
-        for path, array in contents:
+        for path, array in _contents(value):
             if not isinstance(array, jax.core.Tracer):
                 self._captured.setdefault(id(array), (array, (name, *path)))
 
@@ -167,7 +169,7 @@ def _users_frames() -> list[FrameType]:
     """From here out to the start of the trace."""
     frames = []
     frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_globals.get("__name__") != "jaxloupe.tracing.capture":
+    while frame is not None and frame.f_code.co_name != ENTRY_FUNCTION:
         if is_users(frame.f_code.co_filename):
             frames.append(frame)
         frame = frame.f_back

@@ -5,10 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 import jax
-from jax.tree_util import KeyPath
 
 from jaxloupe._compat import frameworks
-from jaxloupe.tracing.leaves import Leaf
+from jaxloupe.tracing.leaves import KeyPath, Leaf
+
+Slot = tuple[KeyPath | None, Any]
+"""The place of an entry in the prefix, and a sharding that it gives."""
 
 
 class ShardingPrefix:
@@ -16,17 +18,20 @@ class ShardingPrefix:
         self._option = option
         pairs = jax.tree.leaves_with_path(prefix, is_leaf=lambda entry: entry is None)
         self._entries = dict(pairs)
-        spread = (e.shardings if frameworks.is_state_sharding(e) else [e] for e in self._entries.values())
-        self.choices: list[Any] = list(dict.fromkeys(sharding for group in spread for sharding in group))
-        """The distinct shardings that `of` can return."""
+        self.slots: list[Slot] = [
+            (keys, sharding)
+            for keys, entry in self._entries.items()
+            for sharding in (dict.fromkeys(entry.shardings) if frameworks.is_state_sharding(entry) else [entry])
+        ]
+        """All that `slot_of` can return, in the order of the leaves that they cover."""
 
-    def of(self, leaf: Leaf, outer_keys: KeyPath = ()) -> Any:
+    def slot_of(self, leaf: Leaf, outer_keys: KeyPath = ()) -> Slot:
         keys = (*outer_keys, *leaf.keys)
-        for length in range(len(keys) + 1):
-            if keys[:length] in self._entries:
-                entry = self._entries[keys[:length]]
+        for prefix in (keys[:length] for length in range(len(keys) + 1)):
+            if prefix in self._entries:
+                entry = self._entries[prefix]
                 if not frameworks.is_state_sharding(entry):
-                    return entry
+                    return prefix, entry
                 if leaf.nnx_entry is not None:
-                    return entry.map_prefix(*leaf.nnx_entry)
+                    return prefix, entry.map_prefix(*leaf.nnx_entry)
         raise ValueError(f"The `{self._option}` of this jitted function has no entry for {leaf.name}.")

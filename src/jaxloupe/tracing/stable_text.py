@@ -5,9 +5,7 @@ from __future__ import annotations
 import re
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-FX]+")
-_FOLDER_OF_SOURCE_FILE = re.compile(
-    r"""(?<![\w.])(?:[A-Za-z]:)?[/\\](?:[^/\\\n'"=,]+[/\\])*(?=[^/\\\s]+\.py\b)"""
-)
+_FOLDER_OF_SOURCE_FILE = re.compile(r"""(?<![\w.])(?:[A-Za-z]:)?[/\\](?:[^/\\\n'"=,]+[/\\])*(?=[^/\\\s]+\.py\b)""")
 
 
 def without_addresses(text: str) -> str:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import collections
+import functools
+import graphlib
 import re
-from collections.abc import Sequence
 
 from jaxloupe.graph.origin import Frame, lines_of
+from jaxloupe.tracing.carrier import Callers, OriginCarrier, RawFrame
 from jaxloupe.tracing.comments import lines_text, with_comments
-from jaxloupe.tracing.hlo_graph import OriginOfFrames
 
 _ALIAS = re.compile(r"(#loc\d*) = loc\((.*)\)$")
 _LOCATION_OF_LINE = re.compile(r" loc\((#loc\d*)\)$")
@@ -18,9 +20,9 @@ _FUNCTION = re.compile(r'\s*func\.func \w+ @("[^"]*"|[^(]+)\(')
 _CALLEE = re.compile(r'(?:\bcall |decomposition = )@("[^"]*"|[\w$.]+)')
 
 
-def with_source_lines(plain: str, located: str, origin_of: OriginOfFrames) -> str:
+def with_source_lines(plain: str, located: str, carrier: OriginCarrier) -> str:
     """`located` is the same listing, with MLIR's locations."""
-    aliases = dict(match.groups() for line in located.split("\n") if (match := _ALIAS.match(line)))
+    aliases = {match[1]: match[2] for line in located.split("\n") if (match := _ALIAS.match(line))}
     codes = plain.split("\n")
     located_codes = [line for line in located.split("\n") if not _ALIAS.match(line)]
 
@@ -35,28 +37,31 @@ def with_source_lines(plain: str, located: str, origin_of: OriginOfFrames) -> st
             start = opened.get(depth, index) if line.lstrip().startswith("}") else index
             locations[start] = location[1]
 
-    origins = {location: origin_of(_frames(location, aliases)) for location in set(locations.values())}
-    callers: dict[str, dict[Frame, None]] = {}
+    read = functools.cache(lambda location, callers: carrier.read(_frames(location, aliases), callers))
+    functions: dict[str, list[int]] = {}
+    for index, code in enumerate(codes):
+        if function := _FUNCTION.match(code):
+            body = functions[function[1]] = []
+        elif functions and index in locations and not code.lstrip().startswith(("return", "stablehlo.return")):
+            body.append(index)
+    callees = {name: [c for i in body for c in _CALLEE.findall(codes[i])] for name, body in functions.items()}
+
+    callers: dict[str, Callers] = collections.defaultdict(frozenset)
+    called_from: dict[str, dict[Frame, None]] = collections.defaultdict(dict)
     comments: dict[int, str] = {}
-    # A function may be listed before one of its callers, so go round until its lines are all known.
-    while True:
-        known = sum(map(len, callers.values()))
-        inherited: Sequence[Frame] = ()
-        for index, code in enumerate(codes):
-            if function := _FUNCTION.match(code):
-                inherited = tuple(callers.get(function[1], ()))
-            elif index in locations and not code.lstrip().startswith(
-                ("module ", "return", "stablehlo.return")
-            ):
-                lines = lines_of(origins[locations[index]], inherited)
-                comments[index] = lines_text(lines)
-                for callee in _CALLEE.findall(code):
-                    callers.setdefault(callee, {}).update(dict.fromkeys(lines))
-        if sum(map(len, callers.values())) == known:
-            return with_comments([(code, comments.get(index, "")) for index, code in enumerate(codes)], "//")
+    for name in reversed(list(graphlib.TopologicalSorter(callees).static_order())):
+        inherited = tuple(called_from[name])
+        for index in functions.get(name, ()):
+            origin, inner_callers = read(locations[index], callers[name])
+            lines = lines_of(origin, inherited)
+            comments[index] = lines_text(lines)
+            for callee in _CALLEE.findall(codes[index]):
+                callers[callee] |= inner_callers
+                called_from[callee].update(dict.fromkeys(lines))
+    return with_comments([(code, comments.get(index, "")) for index, code in enumerate(codes)], "//")
 
 
-def _frames(location: str, aliases: dict[str, str]) -> list[tuple[str, int, str]]:
+def _frames(location: str, aliases: dict[str, str]) -> list[RawFrame]:
     """Outermost first. A frame is a name around a file position; names around anything else are scopes."""
     frames, pending = [], [location]
     while pending:

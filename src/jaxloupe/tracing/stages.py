@@ -14,14 +14,15 @@ from jaxloupe._compat import jaxprs, lowering
 from jaxloupe.errors import JaxloupeError
 from jaxloupe.graph.model import Graph, main_region, source_lines
 from jaxloupe.tracing import stablehlo_text
+from jaxloupe.tracing.cache_context import cache_context
 from jaxloupe.tracing.capture import Capture
+from jaxloupe.tracing.carrier import OriginCarrier
 from jaxloupe.tracing.comments import lines_text
 from jaxloupe.tracing.compact_text import compact_text
 from jaxloupe.tracing.hlo_graph import hlo_graph
 from jaxloupe.tracing.hlo_text import HloListing
 from jaxloupe.tracing.jaxpr_graph import jaxpr_graph
 from jaxloupe.tracing.jaxpr_text import jaxpr_text
-from jaxloupe.tracing.origins import OriginCarrier
 from jaxloupe.tracing.stable_text import stable
 
 Stage = Literal["jaxpr", "stablehlo", "hlo", "optimized"]
@@ -48,13 +49,9 @@ class Stages:
             return self._results[key]
 
     def for_platform(self, name: Platform) -> Stages:
-        hint = " NVIDIA's GPUs are 'cuda' and AMD's are 'rocm'." if name == "gpu" else ""
+        hint = " NVIDIA's GPUs are 'cuda' and AMD's are 'rocm'." if str(name) == "gpu" else ""
         check_choice("platform", name, get_args(Platform), hint)
-        return (
-            self
-            if name == self.platform
-            else self._once(("platform", name), lambda: Stages(self.capture, name))
-        )
+        return self if name == self.platform else self._once(("platform", name), lambda: Stages(self.capture, name))
 
     def text(self, stage: Stage, source: bool = False, compact: bool = False) -> str:
         check_choice("stage", stage, get_args(Stage))
@@ -68,7 +65,7 @@ class Stages:
             if not source:
                 return plain
             located = lowering.stablehlo_with_locations(self._lowered())
-            return stablehlo_text.with_source_lines(plain, located, self._carrier.origin)
+            return stablehlo_text.with_source_lines(plain, located, self._carrier)
         found = source_lines(main_region(self.graph(stage))) if source else ()
         lines = [(node.native, lines_text(frames)) for node, frames in found if node.kind == "operation"]
         if stage != "jaxpr":
@@ -81,9 +78,7 @@ class Stages:
     def graph(self, stage: Stage) -> Graph:
         check_choice("stage", stage, get_args(Stage))
         if stage == "stablehlo":
-            raise ValueError(
-                "The 'stablehlo' stage is text only. 'hlo' is the same program, and has a graph."
-            )
+            raise ValueError("The 'stablehlo' stage is text only. 'hlo' is the same program, and has a graph.")
         return self._once(("graph", stage), lambda: self._graph(stage))
 
     def _graph(self, stage: Stage) -> Graph:
@@ -91,12 +86,8 @@ class Stages:
         if stage == "jaxpr":
             return jaxpr_graph(capture)
         module, names = self._module(stage), capture.inputs
-        inputs = [
-            names[position] for position in lowering.kept_inputs(self._lowered()) if position < len(names)
-        ]
-        return hlo_graph(
-            module, self._listing(stage), self._carrier.origin, capture.name, inputs, capture.outputs
-        )
+        inputs = [names[position] for position in lowering.kept_inputs(self._lowered()) if position < len(names)]
+        return hlo_graph(module, self._listing(stage), self._carrier, capture.name, inputs, capture.outputs)
 
     def _listing(self, stage: Stage) -> HloListing:
         return self._once(("listing", stage), lambda: HloListing(self._module(stage)))
@@ -113,13 +104,17 @@ class Stages:
         capture = self.capture
 
         def prepared(jaxpr: jaxprs.AnyJaxpr) -> jaxprs.AnyJaxpr:
-            copy = jaxprs.with_source_info(jaxpr, self._carrier.source_info)
-            return jaxprs.with_names(copy, capture.inputs, capture.outputs)
+            return jaxprs.with_names(self._carrier.marked(jaxpr), capture.inputs, capture.outputs)
 
         try:
-            with self._settings():
+            with self._settings(), cache_context("lowering"):
                 return lowering.lower(capture.traced, prepared, self.platform)
         except (NotImplementedError, ValueError, RuntimeError) as error:
+            if self.platform is None and "lowering_platforms" in str(error):
+                raise JaxloupeError(
+                    "The arguments are on an abstract mesh, which does not say what to lower for."
+                    ' Name a platform, as in `trace(...).for_platform("tpu")`.'
+                ) from error
             if self.platform is None or _first_device(self.platform) is not None:
                 raise
             raise JaxloupeError(self._cannot_lower(error)) from error
@@ -153,9 +148,7 @@ class Stages:
     def _settings(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             stack.enter_context(self.capture.config.applied())
-            if self.platform not in (None, jax.default_backend()) and (
-                device := _first_device(self.platform)
-            ):
+            if self.platform not in (None, jax.default_backend()) and (device := _first_device(self.platform)):
                 stack.enter_context(jax.default_device(device))
             if self.capture.quiet_donation:
                 stack.enter_context(warnings.catch_warnings())
