@@ -1,0 +1,58 @@
+"""Tools that the tests share."""
+
+import inspect
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+from xml.etree import ElementTree
+
+from jaxloupe.graph.model import main_region, regions, walk
+from jaxloupe.render.layout import lay_out
+
+SVG = "{http://www.w3.org/2000/svg}"
+
+
+def shown(source):
+    """The lines of text that Graphviz draws."""
+    root = ElementTree.fromstring(lay_out(source, "svg"))
+    return ["".join(text.itertext()).replace("\xa0", " ") for text in root.iter(f"{SVG}text")]
+
+
+def parsed(source):
+    """Graphviz's own reading of DOT text: its nodes, edges and clusters."""
+    graph = json.loads(lay_out(source, "dot_json"))
+    objects = graph.get("objects", [])
+    clusters = objects[: graph["_subgraph_cnt"]]
+    return objects[len(clusters) :], graph.get("edges", []), clusters
+
+
+def nodes(program, stage="jaxpr"):
+    """Each node once, however often its body is called."""
+    return [node for region in regions(main_region(program.graph(stage))) for node in region.nodes]
+
+
+def executed(program, stage="jaxpr"):
+    """Each node with its full origin, once for each call that reaches it."""
+    return list(walk(main_region(program.graph(stage))))
+
+
+def names(program, kind, stage="jaxpr"):
+    return [node.name for node in main_region(program.graph(stage)).nodes if node.kind == kind]
+
+
+def line_with(fun, text):
+    lines, start = inspect.getsourcelines(fun)
+    (number,) = [start + i for i, line in enumerate(lines) if text in line]
+    return f"{Path(inspect.getsourcefile(fun)).name}:{number}"
+
+
+def python(code, cwd=None, **env):
+    """What `code` prints in a new process."""
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **env}
+    command = [sys.executable, "-c", textwrap.dedent(code)]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=cwd, env=env, timeout=240)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
