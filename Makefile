@@ -1,0 +1,41 @@
+# Each target sets up what it needs in $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+# Further arguments for pip, such as a JAX version to hold to.
+PIN ?=
+
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint docs notebooks bench pictures
+
+demo: $(VENV)/.demo
+	$(BIN)/python examples/demo.py build/demo
+
+test: $(VENV)/.test
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+docs: $(VENV)/.dev
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/mkdocs build --strict
+
+notebooks: $(VENV)/.dev
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/jupyter execute notebooks/*.ipynb
+
+bench: $(VENV)/.test
+	$(BIN)/python benchmarks/stacking.py
+	$(BIN)/python benchmarks/drawing.py
+
+pictures: $(VENV)/.test
+	PYTHONPATH=benchmarks $(BIN)/python docs/make_pictures.py
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# A stamp for each extra of pyproject.toml.
+$(VENV)/.demo $(VENV)/.test $(VENV)/.dev: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$(patsubst .%,%,$(@F))]" $(PIN)
+	touch $@
