@@ -9,16 +9,21 @@ from support import python
 import jaxloupe as jl
 
 ROOT = Path(jl.__file__).parent
-BASE = {"errors", "table", "_compat"}
+BASE = {"errors", "table", "status", "_compat"}
 MAY_IMPORT = {
     "errors": set(),
     "table": set(),
+    "status": set(),
     "_compat": BASE,
     "graph": {"errors"},
     "pytree": BASE,
     "tracing": BASE | {"graph", "pytree"},
     "render": BASE | {"graph"},
-    "program": BASE | {"graph", "pytree", "tracing", "render"},
+    "analysis": BASE | {"graph", "pytree", "tracing"},
+    "backend": BASE | {"pytree"},
+    "program": BASE | {"graph", "pytree", "tracing", "render", "analysis"},
+    "cli": BASE | {"graph", "render", "program"},
+    "__main__": {"cli"},
 }
 
 

@@ -5,7 +5,7 @@ The names below are the public ones. Submodules are free to change.
 
 from jaxloupe.errors import JaxloupeError
 from jaxloupe.graph.model import Graph
-from jaxloupe.program import Program, show, trace
+from jaxloupe.program import Program, load_hlo, show, trace
 from jaxloupe.pytree.cast import tree_cast
 from jaxloupe.pytree.concatenate import tree_concatenate
 from jaxloupe.pytree.diff import tree_diff
@@ -26,6 +26,7 @@ __all__ = [
     "Table",
     "dump_hlo_graph",
     "dump_jaxpr",
+    "load_hlo",
     "show",
     "static",
     "trace",

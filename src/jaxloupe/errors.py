@@ -11,3 +11,15 @@ class WriteError(JaxloupeError, OSError):
 
 class LayoutTimeoutError(JaxloupeError, TimeoutError):
     """Graphviz did not finish in time."""
+
+
+class GraphvizMissingError(JaxloupeError):
+    """There is no Graphviz to draw with."""
+
+
+class LoadError(JaxloupeError, ValueError):
+    """A file is not a module that can be opened."""
+
+
+class MissingFileError(LoadError, FileNotFoundError):
+    """There is no such file."""

@@ -2,17 +2,27 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal, get_args
 
+from jaxloupe.graph.cells import cells_of
+from jaxloupe.graph.folding.fit import Folder
+from jaxloupe.graph.folding.focus import focus_name
+from jaxloupe.graph.folding.shading import ByAmount, ByDtype, Shading
 from jaxloupe.graph.model import Graph
+from jaxloupe.render.page import DEFAULT_BUDGET, checked_budget, fitted_page
 from jaxloupe.render.picture import Picture
 from jaxloupe.tracing.capture import capture
-from jaxloupe.tracing.stages import Platform, Stage, Stages
+from jaxloupe.tracing.saved import SavedStages
+from jaxloupe.tracing.stages import Platform, Stage, Stages, check_choice
+
+Color = Literal["dtype", "ops"]
 
 
 class Program:
-    """A traced call, which `trace` makes. Each stage is computed when first asked for, and once.
+    """A traced call, which `trace` makes, or a saved module, which `load_hlo` opens. Each stage is computed when first asked for, and once.
 
     | Stage | What it is |
     | --- | --- |
@@ -20,17 +30,19 @@ class Program:
     | `"stablehlo"` | what JAX hands to the compiler; text only |
     | `"hlo"` | the same in XLA's language, before any optimization |
     | `"optimized"` | what XLA would run; this one compiles |
+
+    The default stage is `"jaxpr"`, or for a saved module the one that it holds.
     """
 
-    def __init__(self, stages: Stages) -> None:
+    def __init__(self, stages: Stages | SavedStages) -> None:
         self._stages = stages
 
     @property
     def held(self) -> tuple[str, ...]:
         """The paths of the arguments that were held fixed instead of traced."""
-        return self._stages.capture.held
+        return self._stages.held
 
-    def text(self, stage: Stage = "jaxpr", *, source: bool = False, compact: bool = False) -> str:
+    def text(self, stage: Stage | None = None, *, source: bool = False, compact: bool = False) -> str:
         """A listing for doctests: no colour, addresses or absolute paths, and the same in every process.
 
         Args:
@@ -49,13 +61,42 @@ class Program:
         """
         return self._stages.text(stage, source, compact)
 
-    def graph(self, stage: Stage = "jaxpr") -> Graph:
+    def graph(self, stage: Stage | None = None) -> Graph:
         """Every operation of a stage, with all nested bodies."""
         return self._stages.graph(stage)
 
-    def draw(self, stage: Stage = "jaxpr") -> Picture:
-        """A picture of a stage."""
-        return Picture(self.graph(stage).to_dot(), self._stages.capture.name)
+    def draw(
+        self,
+        stage: Stage | None = None,
+        *,
+        max_nodes: int = DEFAULT_BUDGET,
+        focus: str | Callable[..., Any] | None = None,
+        color: Color | None = None,
+    ) -> Picture:
+        """A picture of a stage, folded by your functions, modules, scopes and loops until it fits.
+
+        Args:
+            stage: Which stage to draw.
+            max_nodes: The most nodes to draw. Up to the default, the picture also fits 1,800 × 3,000 pt.
+            focus: Draw only this part and its neighbours: a function or its name, a module path such as
+                `"blocks[2].mlp"`, a module class, a scope, or `"file.py:12"`.
+            color: Shade the nodes by `"dtype"`, or by their number of operations, `"ops"`.
+
+        Examples:
+            >>> def iterate(w, x):
+            ...     for _ in range(150):
+            ...         x = jnp.tanh(w @ x)
+            ...     return x
+            >>> jl.trace(iterate, jnp.eye(3), jnp.ones(3)).draw(color="ops").save("iterate.svg").name
+            'iterate.svg'
+        """
+        budget, stages = checked_budget(max_nodes), self._stages
+        is_saved = isinstance(stages, SavedStages)
+        if isinstance(stages, SavedStages) and stages.dot_text and (stage, focus, color) == (None, None, None):
+            return Picture(stages.dot_text, stages.name)
+        folder = Folder(cells_of(self.graph(stage)), focus_name(focus), _shading(color))
+        # The files that a saved module names are another run's, or another person's.
+        return Picture(fitted_page(folder, budget), folder.title, has_source_files=not is_saved)
 
     def for_platform(self, name: Platform) -> Program:
         """The same call, lowered for `"cpu"`, `"cuda"`, `"rocm"` or `"tpu"`.
@@ -73,7 +114,7 @@ class Program:
 
     def __repr__(self) -> str:
         platform = f" for {self._stages.platform}" if self._stages.platform else ""
-        return f"<Program {self._stages.capture.name}{platform}>"
+        return f"<Program {self._stages.name}{platform}>"
 
 
 def trace(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Program:
@@ -90,6 +131,31 @@ def trace(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Program:
         ('axis',)
     """
     return Program(Stages(capture(fun, args, kwargs)))
+
+
+def load_hlo(path: str | os.PathLike[str]) -> Program:
+    """Opens a module that XLA or JAX saved, without running or compiling it.
+
+    It takes HLO text and protos as `--xla_dump_to` writes them, StableHLO text and bytecode, and DOT text, which
+    can only be drawn as it is. The content tells the format. The file may be gzipped, and at most 1 GiB.
+
+    Raises:
+        JaxloupeError: The file is missing, too large, truncated or of another kind.
+
+    Examples:
+        >>> import jax, pathlib
+        >>> _ = pathlib.Path("module.txt").write_text(jax.jit(jnp.tanh).lower(1.0).compile().as_text())
+        >>> jl.load_hlo("module.txt")
+        <Program tanh>
+    """
+    return Program(SavedStages(Path(path)))
+
+
+def _shading(color: Color | None) -> Shading | None:
+    if color is None:
+        return None
+    check_choice("color", color, get_args(Color))
+    return ByDtype() if color == "dtype" else ByAmount("ops", lambda cell: cell.count, is_noted=False)
 
 
 def show(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Picture:

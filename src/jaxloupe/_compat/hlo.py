@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from typing import Any
 
+from jaxlib import _jax
+
 try:
-    from jaxlib._hlo import HloPrintOptions
+    from jaxlib import _hlo as _xla
 except ImportError:
-    from jaxlib._jax import HloPrintOptions
+    _xla = _jax
 
 # The fields of xla/service/hlo.proto that we read, by number. A star marks a repeated field.
 _SCHEMA = {
@@ -23,16 +26,17 @@ _SCHEMA = {
         36: "*int64 operand_ids",
         38: "*int64 called_ids",
     },
-    "Metadata": {2: "bytes op_name", 15: "int64 frame_id"},
+    "Metadata": {2: "bytes op_name", 3: "bytes file", 4: "int64 line", 15: "int64 frame_id"},
     "Frames": {1: "*bytes files", 2: "*bytes functions", 3: "*Location locations", 4: "*Frame frames"},
     "Location": {1: "int64 file_id", 2: "int64 function_id", 3: "int64 line"},
     "Frame": {1: "int64 location_id", 2: "int64 parent_id"},
+    "Wrapper": {1: "bytes wrapped"},
 }
 
 
 @functools.cache
-def _module_class() -> Any:
-    from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+def _pool() -> Any:
+    from google.protobuf import descriptor_pb2, descriptor_pool
 
     Field = descriptor_pb2.FieldDescriptorProto
     scalars = {"string": Field.TYPE_STRING, "bytes": Field.TYPE_BYTES, "int64": Field.TYPE_INT64}
@@ -49,11 +53,17 @@ def _module_class() -> Any:
     # A pool of our own cannot clash with the XLA protos that TensorFlow registers.
     pool = descriptor_pool.DescriptorPool()
     pool.Add(file)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Module"))
+    return pool
+
+
+def _message_class(name: str) -> Any:
+    from google.protobuf import message_factory
+
+    return message_factory.GetMessageClass(_pool().FindMessageTypeByName(name))
 
 
 def module_proto(module: Any) -> Any:
-    return _module_class().FromString(module.as_serialized_hlo_module_proto())
+    return _message_class("Module").FromString(module.as_serialized_hlo_module_proto())
 
 
 def local_id(instruction_id: int) -> int:
@@ -63,6 +73,32 @@ def local_id(instruction_id: int) -> int:
 
 def module_text(module: Any) -> str:
     """XLA's listing, without metadata."""
-    options = HloPrintOptions()
+    options = _xla.HloPrintOptions()
     options.print_metadata = False
     return module.to_string(options)
+
+
+def is_scheduled(module: Any) -> bool:
+    return module.schedule() is not None
+
+
+def parse_text(content: bytes) -> Any:
+    return _xla.hlo_module_from_text(content.decode())
+
+
+def parse_mlir(content: bytes) -> Any:
+    """StableHLO, as text or bytecode."""
+    return _jax.mlir.mlir_module_to_xla_computation(content, use_tuple_args=False, return_tuple=False).get_hlo_module()
+
+
+def parse_proto(content: bytes) -> Any:
+    """A module, or an `HloProto` or `HloSnapshot`: each of those has the one before as its first field."""
+    from google.protobuf.message import DecodeError
+
+    with contextlib.suppress(DecodeError):
+        for _ in range(3):
+            with contextlib.suppress(DecodeError):
+                if any(c.instructions for c in _message_class("Module").FromString(content).computations):
+                    return _xla.HloModule.from_serialized_hlo_module_proto(content)
+            content = _message_class("Wrapper").FromString(content).wrapped
+    raise ValueError("it holds no whole module")

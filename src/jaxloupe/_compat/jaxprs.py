@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -167,7 +168,16 @@ def with_names(jaxpr: AnyJaxpr, inputs: Sequence[str], outputs: Sequence[str]) -
 def printed_with_sources(jaxpr: AnyJaxpr) -> Iterator[tuple[str, list[Any]]]:
     """JAX's listing with one equation a line, each line with the tracebacks of the equations it shows."""
     spans: list[list[tuple[int, int, Any]]] = []
-    # Asking for name stacks is what makes the printer break lines between equations.
-    text = jaxpr.pretty_print(name_stack=True, use_color=False, source_map=spans)
+    text = jaxpr.pretty_print(use_color=False, source_map=spans)
     for index, line in enumerate(text.split("\n")):
-        yield line, [source for _, _, source in spans[index]] if index < len(spans) else []
+        found = sorted(spans[index] if index < len(spans) else [], key=lambda span: span[0])
+        # The printer puts a short Jaxpr on one line.
+        inline = [span for span in found if line[: span[0]].endswith((" let ", "; "))]
+        if len(inline) < 2 or any(left[1] > right[0] for left, right in itertools.pairwise(inline)):
+            yield line, [source for _, _, source in found]
+            continue
+        indent = " " * (len(line) - len(line.lstrip()))
+        yield line[: inline[0][0]].rstrip(), [span[2] for span in found if span not in inline]
+        for start, end, source in inline:
+            yield f"{indent}    {line[start:end]}", [source]
+        yield f"{indent} {line[inline[-1][1] :]}", []

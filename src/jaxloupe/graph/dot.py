@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 
 from jaxloupe.graph import style
 from jaxloupe.graph.effort import layout_effort
-from jaxloupe.graph.labels import Line, label
+from jaxloupe.graph.labels import Line, label, label_with_legend
 from jaxloupe.graph.model import WHOLE, Body, Node, Operand, Region, regions
 
 
 class DotText:
     """Collects statements. Edges go last, since one inside a cluster would pull its ends into it."""
 
-    def __init__(self, title: str) -> None:
-        self._title = title
+    def __init__(self, title: str, legend: Sequence[tuple[str, style.Paint]] = ()) -> None:
+        swatches = [(text, paint.fill) for text, paint in legend]
+        self._label = label_with_legend(title, swatches) if legend else label([Line(title, bold=True)])
         self._statements: list[str] = []
         self._edges: dict[str, None] = {}
         self._depth = 0
@@ -27,10 +29,10 @@ class DotText:
         given = " ".join(filter(None, attributes))
         self._edges[f"{tail} -> {head} [{given}]" if given else f"{tail} -> {head}"] = None
 
-    def open_box(self, lines: list[Line]) -> None:
+    def open_box(self, lines: list[Line], paints: Sequence[style.Paint] = style.BOXES) -> None:
         self._statements.append(
-            f"subgraph cluster_{self._cluster_count} {{ graph [label={label(lines)} labeljust=l fontsize=11"
-            f' style="filled,rounded" {style.BOXES[self._depth % 2]} margin=10]'
+            f"subgraph cluster_{self._cluster_count} {{ graph [label={label(lines, left=True)} labeljust=l fontsize=11"
+            f' style="filled,rounded" {paints[self._depth % 2]} margin=10]'
         )
         self._cluster_count += 1
         self._depth += 1
@@ -40,7 +42,7 @@ class DotText:
         self._depth -= 1
 
     def __str__(self) -> str:
-        lines = style.preamble(label([Line(self._title, bold=True)]))
+        lines = style.preamble(self._label)
         if effort := layout_effort(len(self._edges)):
             lines.append(f"graph [{' '.join(f'{key}={value}' for key, value in effort.items())}]")
         return "\n  ".join(["digraph {", *lines, *self._statements, *self._edges]) + "\n}\n"

@@ -36,7 +36,15 @@ def escaped(text: str) -> str:
     return shown.translate(_ESCAPES).encode("ascii", "xmlcharrefreplace").decode()
 
 
-def label(lines: Iterable[Line]) -> str:
+def label_with_legend(title: str, swatches: Iterable[tuple[str, str]]) -> str:
+    """A title over a row of texts, each on its colour."""
+    cells = [f'<td bgcolor="{fill}"><font point-size="9">{escaped(text)}</font></td>' for text, fill in swatches]
+    legend = f'<table border="0" cellborder="1" color="#b8c1ca" cellpadding="4"><tr>{"".join(cells)}</tr></table>'
+    rows = f"<tr><td><b>{escaped(title.strip() or '?')}</b></td></tr><tr><td>{legend}</td></tr>"
+    return f'<<table border="0" cellspacing="0" cellpadding="2">{rows}</table>>'
+
+
+def label(lines: Iterable[Line], *, left: bool = False) -> str:
     """An HTML-like label. Quoted labels will not do: Graphviz garbles entities past U+FFFF in them."""
     parts = []
     for text, size, color, bold in lines:
@@ -48,5 +56,6 @@ def label(lines: Iterable[Line]) -> str:
     if len(parts) < 2:
         return f"<{parts[0]}>" if parts else '""'
     # Lines parted by <br/> touch, and sit above the middle.
-    rows = "".join(f"<tr><td>{part}</td></tr>" for part in parts)
+    cell = '<td align="left">' if left else "<td>"
+    rows = "".join(f"<tr>{cell}{part}</td></tr>" for part in parts)
     return f'<<table border="0" cellspacing="0" cellpadding="1">{rows}</table>>'

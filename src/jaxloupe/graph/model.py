@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from jaxloupe.graph.origin import NOWHERE, Frame, Origin, lines_of
+
+if TYPE_CHECKING:
+    from jaxloupe.graph.cells import Cells
 
 
 class Port(NamedTuple):
@@ -75,6 +78,7 @@ class Graph:
 
     def __init__(self, main: Region) -> None:
         self._main = main
+        self._cells: Cells | None = None
 
     def to_dot(self) -> str:
         """The whole graph as Graphviz source: pure ASCII, and the same in every process.

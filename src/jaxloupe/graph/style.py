@@ -12,6 +12,7 @@ FONT = "Arial,Helvetica,sans-serif"
 INK = "#1f2933"
 MUTED = "#5b6673"
 EDGE = "#7b8794"
+FAINT_EDGE = "#c3cbd4"
 
 
 class Paint(NamedTuple):
@@ -29,7 +30,12 @@ QUIET = Paint("#f1f3f5", "#b8c1ca")
 HEAVY = Paint("#fce9c4", "#c98a00")
 REDUCTION = Paint("#f6e3ee", "#b5618f")
 CALL = Paint("#fbf8dc", "#a39a2b")
+FOLDED = Paint("#e6e4f4", "#6f68ab")
+NEIGHBOUR = Paint("#ffffff", "#9aa5b1")
 BOXES = (Paint("#f8f9fb", "#b8c1ca"), Paint("#eef1f5", "#b8c1ca"))
+BACKWARD_BOXES = (Paint("#fef7f3", "#dfb299"), Paint("#fbeee6", "#dfb299"))
+CATEGORIES = (INPUT, OUTPUT, FOLDED, Paint("#f9d2b9", "#d55e00"), CALL, QUIET, REDUCTION, HEAVY)
+RAMP = tuple(Paint(fill, "#b3702a") for fill in ("#fff8e6", "#feebbd", "#fdd48a", "#fab360", "#f28c45"))
 
 # Each set has the Jaxpr's names, then HLO's.
 _HEAVY_OPS = frozenset(
@@ -44,14 +50,28 @@ REARRANGING_OPS = frozenset(
 _ORDER_FREE_OPS = frozenset(
     "add add_any mul max min and or xor eq ne multiply maximum minimum after_all after-all".split()
 )
+_PLAIN_OPS = _ORDER_FREE_OPS | {"sub", "subtract", "neg", "negate"}
 _MAX_TYPES = 4
 _MAX_ATTRIBUTES = 4
+
+
+def is_heavy(node: Node) -> bool:
+    return node.op in _HEAVY_OPS
+
+
+def is_quiet(node: Node) -> bool:
+    return node.kind == "constant" or node.op in REARRANGING_OPS
+
+
+def is_plain(node: Node) -> bool:
+    """Whether it is arithmetic so common that it says little of what a function does."""
+    return node.op in _PLAIN_OPS
 
 
 def paint_of(node: Node) -> Paint:
     if node.kind != "operation":
         return {"input": INPUT, "output": OUTPUT, "constant": QUIET}[node.kind]
-    if node.op in _HEAVY_OPS:
+    if is_heavy(node):
         return HEAVY
     if node.op.startswith(_REDUCTION_PREFIXES):
         return REDUCTION

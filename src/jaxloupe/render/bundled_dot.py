@@ -6,6 +6,7 @@ A script, run by its path: that Graphviz holds the GIL and cannot be interrupted
 import sys
 
 UNAVAILABLE = 3
+NEXT_GRAPH = "\n// jaxloupe: next graph\n"
 
 
 def main(output_format: str, *defaults: str) -> int:
@@ -14,15 +15,16 @@ def main(output_format: str, *defaults: str) -> int:
     except ImportError as error:
         print(error, file=sys.stderr)
         return UNAVAILABLE
-    try:
-        graph = pygraphviz.AGraph().from_string(sys.stdin.buffer.read())
-    except ValueError:
-        return 1  # Graphviz has printed the syntax error.
-    for default in defaults:
-        key, _, value = default.removeprefix("-G").partition("=")
-        if not graph.graph_attr.get(key):
-            graph.graph_attr[key] = value
-    sys.stdout.buffer.write(graph.draw(format=output_format.removeprefix("-T"), prog="dot"))
+    for source in sys.stdin.buffer.read().split(NEXT_GRAPH.encode()):
+        try:
+            graph = pygraphviz.AGraph().from_string(source)
+        except ValueError:
+            return 1  # Graphviz has printed the syntax error.
+        for default in defaults:
+            key, _, value = default.removeprefix("-G").partition("=")
+            if not graph.graph_attr.get(key):
+                graph.graph_attr[key] = value
+        sys.stdout.buffer.write(graph.draw(format=output_format.removeprefix("-T"), prog="dot"))
     return 0
 
 

@@ -7,10 +7,12 @@ import platform
 import shutil
 import subprocess
 import sys
+from collections.abc import Sequence
 
-from jaxloupe.errors import JaxloupeError, LayoutTimeoutError
+from jaxloupe.errors import GraphvizMissingError, JaxloupeError, LayoutTimeoutError
 from jaxloupe.graph.effort import layout_effort
 from jaxloupe.render import bundled_dot
+from jaxloupe.status import status
 
 DEFAULT_TIMEOUT = 30
 
@@ -32,8 +34,21 @@ _INSTALL_COMMANDS = {
 
 def lay_out(source: str, output_format: str, timeout: float | None = DEFAULT_TIMEOUT) -> bytes:
     """What `dot -T<output_format>` gives for `source`. Attributes in the source win over our defaults."""
-    edge_count = source.count("->")
-    defaults = layout_effort(edge_count) | (_PNG_DEFAULTS if output_format == "png" else {})
+    defaults = layout_effort(source.count("->")) | (_PNG_DEFAULTS if output_format == "png" else {})
+    return _run(source, output_format, defaults, timeout)
+
+
+def svgs_of(sources: Sequence[str], timeout: float | None) -> list[str]:
+    """Many of our own graphs by one process, since starting it takes longer than a small layout."""
+    if not sources:
+        return []
+    pages = _run(bundled_dot.NEXT_GRAPH.join(sources), "svg", {}, timeout).decode().split("</svg>")[:-1]
+    if len(pages) != len(sources):
+        raise JaxloupeError(f"Graphviz drew {len(pages)} of {len(sources)} graphs.")
+    return [page + "</svg>" for page in pages]
+
+
+def _run(source: str, output_format: str, defaults: dict[str, str], timeout: float | None) -> bytes:
     arguments = [f"-T{output_format}", *(f"-G{key}={value}" for key, value in defaults.items())]
     system_dot = shutil.which("dot")
     command = [system_dot] if system_dot else [sys.executable, "-P", bundled_dot.__file__]
@@ -41,18 +56,21 @@ def lay_out(source: str, output_format: str, timeout: float | None = DEFAULT_TIM
     env = None if system_dot else {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
     try:
         # On any exception, KeyboardInterrupt included, `run` kills the child.
-        done = subprocess.run(command + arguments, input=source.encode(), capture_output=True, timeout=timeout, env=env)
+        with status("Graphviz is laying out the graph"):
+            done = subprocess.run(
+                command + arguments, input=source.encode(), capture_output=True, timeout=timeout, env=env
+            )
     except subprocess.TimeoutExpired:
         raise LayoutTimeoutError(
-            f"Graphviz did not lay out this graph of {edge_count:,} edges within the time limit of {timeout:g} s."
-            " Pass a larger `timeout` to `write_graph`, or draw a smaller graph."
+            f"Graphviz did not lay out this graph of {source.count('->'):,} edges within the time limit of"
+            f" {timeout:g} s. Allow a larger `timeout`, or fold the graph with `Program.draw`."
         ) from None
     except OSError as error:
         raise JaxloupeError(f"Could not start Graphviz as {command[0]}: {error.strerror}.") from error
 
     complaint = _complaint(done.stderr)
     if not system_dot and done.returncode == bundled_dot.UNAVAILABLE:
-        raise JaxloupeError(
+        raise GraphvizMissingError(
             f"Drawing needs Graphviz, but there is no `dot` on the PATH and pygraphviz did not load ({complaint})."
             f" Install it with `{install_command()}`. Files ending in .gv need no Graphviz."
         )

@@ -7,32 +7,69 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from jaxloupe.graph.cells import cells_of
+from jaxloupe.graph.folding.fit import Folder
 from jaxloupe.graph.model import Graph
+from jaxloupe.render import explorer
 from jaxloupe.render.files import check_writable, write_atomically
 from jaxloupe.render.layout import DEFAULT_TIMEOUT, lay_out
+from jaxloupe.render.page import DEFAULT_BUDGET, Page, fitted_page
 
 if TYPE_CHECKING:
     import graphviz
 
 _TEXT_SUFFIXES = (".gv", ".dot")
-_DRAWN_SUFFIXES = (".svg", ".png", ".pdf")
+_DRAWN_SUFFIXES = (".svg", ".png", ".pdf", ".html")
 
 
 class Picture:
     """A drawing of a program, which shows itself in a notebook. `show` and `Program.draw` make one."""
 
-    def __init__(self, source: str, title: str) -> None:
-        self._source = source
+    def __init__(self, content: Page | str, title: str, *, has_source_files: bool = True) -> None:
+        self._page = None if isinstance(content, str) else content
+        self._source = content if isinstance(content, str) else content.drawing.source
         self._title = title
+        self._has_source_files = has_source_files
+        self._svg = self._page.svg if self._page else None
 
     @property
     def source(self) -> str:
         """The DOT text."""
         return self._source
 
-    def save(self, path: str | os.PathLike[str]) -> Path:
-        """Writes the picture in the format that the suffix names, as `write_graph` does."""
-        return write_graph(self, path)
+    def save(self, path: str | os.PathLike[str], *, source_text: bool = True) -> Path:
+        """Writes the picture in the format that the suffix names, as `write_graph` does.
+
+        Args:
+            path: A name ending in `.html` gives the explorer, as one file that needs no network.
+            source_text: Whether the explorer quotes the lines of code in each call stack. It names files and
+                functions either way. No other format holds source text.
+        """
+        return self._write(checked_path(path), DEFAULT_TIMEOUT, source_text)
+
+    def _write(self, path: Path, timeout: float | None, source_text: bool = True) -> Path:
+        suffix = path.suffix.lower()
+        if suffix in _TEXT_SUFFIXES:
+            content = self._source.encode()
+        elif suffix == ".svg":
+            content = self._as_svg(timeout).encode()
+        elif suffix == ".html":
+            content = self._as_html(timeout, source_text).encode()
+        else:
+            content = lay_out(self._source, suffix[1:], timeout)
+        write_atomically(path, content)
+        return path
+
+    def _as_svg(self, timeout: float | None) -> str:
+        if self._svg is None:
+            self._svg = lay_out(self._source, "svg", timeout).decode(errors="replace")
+        return self._svg
+
+    def _as_html(self, timeout: float | None, source_text: bool) -> str:
+        svg = self._as_svg(timeout)
+        if self._page is None:
+            return explorer.page_of_svg(self._title, svg)
+        return explorer.page_of(self._page, svg, source_text and self._has_source_files, timeout)
 
     def to_graphviz(self) -> graphviz.Source:
         """The same DOT text as an object of the `graphviz` package."""
@@ -41,7 +78,9 @@ class Picture:
         return graphviz.Source(self.source)
 
     def _repr_mimebundle_(self, include: Any = None, exclude: Any = None) -> dict[str, str]:
-        return {"image/svg+xml": lay_out(self.source, "svg").decode(), "text/plain": repr(self)}
+        svg = self._as_svg(DEFAULT_TIMEOUT)
+        inline = explorer.for_notebook(self._as_html(DEFAULT_TIMEOUT, True), svg, self._title)
+        return {"text/html": inline, "image/svg+xml": svg, "text/plain": repr(self)}
 
     def __repr__(self) -> str:
         return f"<Picture of {self._title}>"
@@ -54,7 +93,8 @@ def write_graph(
 
     Args:
         graph: DOT text, such as `dump_hlo_graph` returns, or a `Graph` or a `Picture`.
-        path: Its suffix picks the format: `.gv` or `.dot` for text; `.svg`, `.png` or `.pdf`.
+        path: Its suffix picks the format: `.gv` or `.dot` for text; `.svg`, `.png` or `.pdf`; or `.html`
+            for the explorer. A `Graph` is drawn whole, except in the explorer.
         timeout: Seconds that the layout may take, or None for no limit.
 
     Returns:
@@ -76,13 +116,17 @@ def write_graph(
     if timeout is not None and not timeout > 0:
         raise ValueError(f"timeout must be a positive number of seconds or None, not {timeout!r}.")
     timeout = None if timeout == math.inf else timeout
-    path = Path(path)
-    suffix = path.suffix.lower()
-    if suffix not in _TEXT_SUFFIXES + _DRAWN_SUFFIXES:
+    path = checked_path(path)
+    if isinstance(graph, Graph):
+        is_explorer = path.suffix.lower() == ".html"
+        graph = Picture(fitted_page(Folder(cells_of(graph)), DEFAULT_BUDGET), "") if is_explorer else graph.to_dot()
+    return (Picture(graph, path.stem) if isinstance(graph, str) else graph)._write(path, timeout)
+
+
+def checked_path(given: str | os.PathLike[str]) -> Path:
+    path = Path(given)
+    if path.suffix.lower() not in _TEXT_SUFFIXES + _DRAWN_SUFFIXES:
         choices = ", ".join(_TEXT_SUFFIXES + _DRAWN_SUFFIXES)
         raise ValueError(f"Cannot tell a format from the name {path.name!r}. End it in one of {choices}.")
     check_writable(path)
-
-    source = graph if isinstance(graph, str) else graph.to_dot() if isinstance(graph, Graph) else graph.source
-    write_atomically(path, source.encode() if suffix in _TEXT_SUFFIXES else lay_out(source, suffix[1:], timeout))
     return path

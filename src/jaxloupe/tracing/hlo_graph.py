@@ -4,26 +4,38 @@ from __future__ import annotations
 
 import collections
 import functools
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from jaxloupe._compat import hlo
 from jaxloupe.graph.model import WHOLE, Body, Graph, Node, Operand, Port, Region
+from jaxloupe.graph.origin import NOWHERE, Origin
 from jaxloupe.tracing.carrier import Callers, OriginCarrier, RawFrame
 from jaxloupe.tracing.hlo_text import HloListing, types_and_attributes
+from jaxloupe.tracing.saved_origins import saved_origin
 
 
 def hlo_graph(
-    module: Any, listing: HloListing, carrier: OriginCarrier, name: str, inputs: Sequence[str], outputs: Sequence[str]
+    module: Any,
+    listing: HloListing,
+    carrier: OriginCarrier | None,
+    name: str,
+    inputs: Sequence[str],
+    outputs: Sequence[str],
 ) -> Graph:
-    """`inputs` and `outputs` name the last parameters and results. Tokens and large constants come before."""
+    """`inputs` and `outputs` name the last parameters and results. Tokens and large constants come before.
+
+    A module that we did not lower has no `carrier`, and its metadata names what it can.
+    """
     proto = hlo.module_proto(module)
     converter = _Converter(proto, listing, carrier)
     for computation in proto.computations:  # Callees come first.
         converter.add(computation)
     main = converter.regions[proto.entry_id]
     main.name = name
-    _name_inputs(main, inputs)
+    if carrier:
+        _name_inputs(main, inputs)
     _add_outputs(main, outputs)
     return Graph(main)
 
@@ -54,24 +66,36 @@ def _add_outputs(main: Region, names: Sequence[str]) -> None:
     extra = len(results) - len(names)
     for position, result in enumerate(results):
         types = main.type_of(result)
-        unnamed = "token" if types == ("token[]",) else f"result[{position}]"
+        unnamed = "token" if types == ("token[]",) else f"result[{position}]" if len(results) > 1 else "result"
         main.add(
             Node("output", "output", types, (result,), names[position - extra] if 0 <= extra <= position else unnamed)
         )
 
 
 class _Converter:
-    def __init__(self, proto: Any, listing: HloListing, carrier: OriginCarrier) -> None:
+    def __init__(self, proto: Any, listing: HloListing, carrier: OriginCarrier | None) -> None:
         self.regions: dict[int, Region] = {}
         self._definitions = listing.definitions()
-        self._read = functools.cache(lambda frame_id, callers: carrier.read(_frames(proto.frames, frame_id), callers))
         self._callers: dict[int, Callers] = collections.defaultdict(frozenset)
+        self._is_saved, self._entry = carrier is None, proto.name.removeprefix("jit_")
+        self._frames = functools.partial(_frames, proto.frames)
+        self._saved_origin = functools.cache(self._read_metadata)
+        if carrier is None:
+            return
+        self._read = functools.cache(lambda frame_id, callers: carrier.read(self._frames(frame_id), callers))
         for computation in reversed(proto.computations):
             own = self._callers[computation.id]
             for instruction in computation.instructions:
                 for callee in instruction.called_ids:
                     is_call = instruction.opcode == "call"
                     self._callers[callee] |= self._read(instruction.metadata.frame_id, own)[1] if is_call else own
+
+    def _read_metadata(self, frame_id: int, op_name: bytes, file: bytes, line: int) -> Origin:
+        frames = self._frames(frame_id)
+        if file and not frames:  # Older dumps have one line in place of a stack.
+            path = file.decode(errors="replace")
+            frames = [(path, line, re.split(r"[/\\]", path)[-1])]
+        return saved_origin(frames, op_name.decode(errors="replace"), self._entry)
 
     def add(self, computation: Any) -> None:
         region = self.regions[computation.id] = Region(computation.name.rpartition(".")[0] or computation.name)
@@ -90,9 +114,15 @@ class _Converter:
         op, native = instruction.opcode, (computation.name, instruction.name)
         types, attributes = types_and_attributes(self._definitions[native], op)
         node = Node("operation", op, types, operands, "", attributes, native=native)
-        node.origin = self._read(instruction.metadata.frame_id, self._callers[computation.id])[0]
+        metadata = instruction.metadata
+        if self._is_saved:
+            node.origin = self._saved_origin(metadata.frame_id, metadata.op_name, metadata.file, metadata.line)
+        else:
+            node.origin = self._read(metadata.frame_id, self._callers[computation.id])[0]
         if op == "parameter":
             node.kind, node.name = "input", f"parameter {instruction.parameter_number}"
+            if self._is_saved and metadata.op_name and node.origin is NOWHERE:
+                node.name = metadata.op_name.decode(errors="replace").replace("\\'", "'")
         elif op == "constant":
             node.kind = "constant"
         elif op == "custom-call":
@@ -122,8 +152,11 @@ def _frames(index: Any, frame_id: int) -> list[RawFrame]:
     frames: list[RawFrame] = []
     while 0 < frame_id <= len(index.frames) and len(frames) <= len(index.frames):
         frame = index.frames[frame_id - 1]
-        location = index.locations[frame.location_id - 1]
-        file, function = index.files[location.file_id - 1], index.functions[location.function_id - 1]
+        try:
+            location = index.locations[frame.location_id - 1]
+            file, function = index.files[location.file_id - 1], index.functions[location.function_id - 1]
+        except IndexError:  # A saved module's tables may have been edited.
+            break
         frames.append((file.decode(errors="replace"), location.line, function.decode(errors="replace")))
         frame_id = frame.parent_id
     return frames[::-1]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,8 +10,6 @@ from jax.extend.core import JaxprEqn
 from jaxloupe._compat import jaxprs, stacks
 from jaxloupe.tracing.comments import with_comments
 from jaxloupe.tracing.stable_text import stable
-
-_EMPTY_COMMENT = re.compile(r" *# \[\]$")
 
 
 class _Comment:
@@ -38,8 +35,7 @@ def jaxpr_text(jaxpr: jaxprs.AnyJaxpr, lines: Mapping[int, str]) -> str:
         return stable(copy.pretty_print(use_color=False))
 
     listing, placed = [], set()
-    for line, sources in jaxprs.printed_with_sources(copy):
-        code = _EMPTY_COMMENT.sub("", line)
+    for code, sources in jaxprs.printed_with_sources(copy):
         starting = [s for s in dict.fromkeys(sources) if isinstance(s, _Comment) and s not in placed]
         placed.update(starting)
         if code.strip():

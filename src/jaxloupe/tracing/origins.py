@@ -50,6 +50,8 @@ class OriginReader:
             elif stacks.is_scope(entry):
                 marks.insert(0, Scope(entry.name))
         backward = any(map(stacks.is_transpose, entries))
+        if backward:
+            marks = _said_once(marks)
         if not (stack or marks or backward or arguments):
             return NOWHERE
         return Origin(_interleaved(stack, marks), backward, arguments)
@@ -80,6 +82,14 @@ class OriginReader:
         if tag.likeness is not None and tag.likeness in self._lookalikes:
             ref = ref._replace(fallback="".join(self._lookalikes[tag.likeness]))
         return ref
+
+
+def _said_once(marks: list[Scope | ModuleRef]) -> list[Scope | ModuleRef]:
+    """The backward rule of a custom derivative runs inside its call's name stack, and then repeats it."""
+    for length in range(len(marks) // 2, 0, -1):
+        if marks[:length] == marks[length : 2 * length]:
+            return _said_once(marks[length:])
+    return marks
 
 
 def _interleaved(stack: _Stack, marks: list[Scope | ModuleRef]) -> tuple[Step, ...]:

@@ -13,6 +13,7 @@ import jax
 from jaxloupe._compat import jaxprs, lowering
 from jaxloupe.errors import JaxloupeError
 from jaxloupe.graph.model import Graph, main_region, source_lines
+from jaxloupe.status import status
 from jaxloupe.tracing import stablehlo_text
 from jaxloupe.tracing.cache_context import cache_context
 from jaxloupe.tracing.capture import Capture
@@ -38,6 +39,7 @@ def check_choice(what: str, value: object, choices: tuple[str, ...], hint: str =
 class Stages:
     def __init__(self, capture: Capture, platform: Platform | None = None) -> None:
         self.capture, self.platform = capture, platform
+        self.name, self.held = capture.name, capture.held
         self._carrier = OriginCarrier(capture.origins)
         self._results: dict[Hashable, Any] = {}
         self._lock = threading.RLock()
@@ -53,7 +55,8 @@ class Stages:
         check_choice("platform", name, get_args(Platform), hint)
         return self if name == self.platform else self._once(("platform", name), lambda: Stages(self.capture, name))
 
-    def text(self, stage: Stage, source: bool = False, compact: bool = False) -> str:
+    def text(self, stage: Stage | None, source: bool = False, compact: bool = False) -> str:
+        stage = "jaxpr" if stage is None else stage
         check_choice("stage", stage, get_args(Stage))
         if compact and stage != "jaxpr":
             raise ValueError(f"compact=True is a listing of the 'jaxpr' stage, not of {stage!r}.")
@@ -75,7 +78,8 @@ class Stages:
             return compact_text(main_region(self.graph(stage)), by_id)
         return jaxpr_text(self.capture.traced.jaxpr, by_id)
 
-    def graph(self, stage: Stage) -> Graph:
+    def graph(self, stage: Stage | None) -> Graph:
+        stage = "jaxpr" if stage is None else stage
         check_choice("stage", stage, get_args(Stage))
         if stage == "stablehlo":
             raise ValueError("The 'stablehlo' stage is text only. 'hlo' is the same program, and has a graph.")
@@ -141,7 +145,7 @@ class Stages:
                 f"Cannot optimize for {platform}: the arguments are committed to another platform's devices."
                 " Move them, or pass ShapeDtypeStructs."
             )
-        with self._settings():
+        with self._settings(), status(f"XLA is compiling {self.capture.name}"):
             return lowering.compile_lowered(self._lowered())
 
     @contextlib.contextmanager

@@ -1,0 +1,50 @@
+"""The `jaxloupe` command."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from jaxloupe.errors import JaxloupeError
+from jaxloupe.graph.labels import printable
+from jaxloupe.program import load_hlo
+from jaxloupe.render.layout import DEFAULT_TIMEOUT
+from jaxloupe.render.page import DEFAULT_BUDGET
+from jaxloupe.render.picture import checked_path, write_graph
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="jaxloupe", description="See what a JAX function turns into.")
+    about = "Draw a saved module: HLO text or proto, StableHLO, or a .gv file."
+    draw = parser.add_subparsers(dest="command", required=True).add_parser("draw", help=about, description=about)
+    draw.add_argument("file", metavar="FILE", type=Path)
+    draw.add_argument(
+        "-o", "--output", metavar="OUT", type=Path, required=True, help=".svg, .png, .pdf, .gv, or .html to explore"
+    )
+    draw.add_argument("--max-nodes", metavar="N", type=int, default=DEFAULT_BUDGET, help="default: %(default)s")
+    draw.add_argument("--focus", metavar="NAME", help="draw only this function, scope or file.py:line")
+    draw.add_argument("--color", metavar="BY", help="shade by dtype, ops, flops or bytes")
+    draw.add_argument(
+        "--timeout", metavar="SECONDS", type=float, default=DEFAULT_TIMEOUT, help="for the layout; default: %(default)s"
+    )
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        output = checked_path(options.output)
+        program = load_hlo(options.file)
+        if output.exists() and os.path.samefile(options.file, output):
+            raise ValueError(f"Cannot write {output}: it is the file being drawn. Choose another name.")
+        picture = program.draw(max_nodes=options.max_nodes, focus=options.focus, color=options.color)
+        write_graph(picture, output, timeout=options.timeout)
+    except (JaxloupeError, ValueError) as error:
+        print(f"jaxloupe: {printable(str(error))}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0

@@ -1,0 +1,62 @@
+"""Graphviz's SVG, made fit to stand inside a page."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+from xml.etree import ElementTree
+
+from jaxloupe.errors import JaxloupeError
+
+_BALLAST = re.compile(r'<!--.*?-->|\n| id="\w+"| font-family="[^"<>]*"| text-anchor="start"| xml:space="preserve"')
+_TAGS = frozenset("svg g title text tspan path polygon polyline ellipse".split())
+_ATTRIBUTES = frozenset(
+    "class cx cy d fill fill-opacity font-family font-size font-style font-weight height points rx ry stroke "
+    "stroke-dasharray stroke-opacity stroke-width text-anchor transform viewBox width x y".split()
+)
+
+
+def slimmed(svg: str) -> str:
+    """For our own drawings. Graphviz has escaped every quote and bracket in their text."""
+    return _BALLAST.sub("", svg[svg.index("<svg") :])
+
+
+def read_foreign(title: str, svg: str) -> tuple[str, dict[str, Any]]:
+    """A drawing of someone's DOT text, without its links, images and styles; and data on its nodes."""
+    try:
+        root = ElementTree.fromstring(svg[svg.index("<svg") : svg.index("</svg>") + len("</svg>")])
+    except (ElementTree.ParseError, ValueError) as error:
+        raise JaxloupeError(f"Graphviz made invalid SVG of this DOT text: {error}.") from None
+    for element in root.iter():
+        tag = element.tag.rpartition("}")[2]
+        element.tag = tag if tag in _TAGS else "g"
+        element.attrib = {key: value for key, value in element.items() if key in _ATTRIBUTES and "url(" not in value}
+
+    names: dict[str, int] = {}
+    texts, edges = [], []
+    groups = [(group.get("class"), group, label) for group in root.iter("g") for label in group.findall("title")]
+    for kind, group, label in groups:
+        if kind == "node":
+            texts.append([text.text or "" for text in group.iter("text")] or [label.text or ""])
+            names[label.text or ""], label.text = len(texts) - 1, f"n{len(texts) - 1}"
+    for kind, _, label in groups:
+        if kind == "edge":
+            ends = [names.get(end, names.get(end.partition(":")[0])) for end in re.split("->|--", label.text or "")]
+            if len(ends) == 2 and None not in ends:
+                edges.append(ends)
+                label.text = f"n{ends[0]}->n{ends[1]}"
+    count = len(texts)
+    data = {
+        "boxes": [
+            [title, f"{count:,} nodes", -1, False, [0, count]],
+            *([lines[0], "", 0, False, [i, i + 1]] for i, lines in enumerate(texts)),
+        ],
+        "views": [
+            {"box": 0, "picture": 0, "nodes": [*range(1, count + 1)], "inside": count, "frames": [], "edges": edges}
+        ],
+        "cells": [number for i in range(count) for number in (i, -1, i + 1)],
+        "facts": [[lines[0], " ".join(lines[1:]), [], False] for lines in texts],
+        "stacks": [],
+        "steps": [],
+    }
+    return ElementTree.tostring(root, encoding="unicode"), data
