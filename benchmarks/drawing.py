@@ -1,7 +1,9 @@
 """Graphs and pictures, as multiples of the time JAX takes to trace and lower. Exits with 1 on a miss."""
 
 import sys
+import tempfile
 import tracemalloc
+from pathlib import Path
 
 import equinox as eqx
 import jax
@@ -41,12 +43,23 @@ def chain_cost(length):
     return time / length, peak / length
 
 
+def pictures(report, case, fun, args, folder):
+    jobs = {
+        "dump_hlo_graph": (lambda: jl.dump_hlo_graph(fun, *args), 2),
+        "SVG": (lambda: jl.show(fun, *args).save(folder / "picture.svg"), 3),
+        "explorer": (lambda: jl.show(fun, *args).save(folder / "picture.html"), 6),
+    }
+    against_lowering(report, case, fun, args, jobs)
+    megabytes = (folder / "picture.html").stat().st_size / 1e6
+    report.row(f"{case}: explorer's file", "", f"{megabytes:.2f} MB", "3 MB", met=megabytes < 3)
+
+
 def main():
     report = Report("Case", "Time", "Ratio", "Target")
-    for case in ("training", "likelihood"):
-        fun, args = programs.ALL[case]()
-        jobs = {"dump_hlo_graph": (lambda fun=fun, args=args: jl.dump_hlo_graph(fun, *args), 2)}
-        against_lowering(report, case, fun, args, jobs)
+    with tempfile.TemporaryDirectory() as folder:
+        pictures(report, "12 layers", *programs.training(12), Path(folder))
+        pictures(report, "120 layers", *programs.training(120), Path(folder))
+        pictures(report, "100 modifiers", *programs.likelihood(), Path(folder))
 
     short, long = chain_cost(10_000), chain_cost(100_000)
     growth = [b / a for a, b in zip(short, long, strict=True)]

@@ -29,6 +29,12 @@ def parsed(source):
     return objects[len(clusters) :], graph.get("edges", []), clusters
 
 
+def size_of(source):
+    """Graphviz's count of nodes, and the width and height in points."""
+    rows = [line.split() for line in lay_out(source, "plain").decode().splitlines()]
+    return sum(row[:1] == ["node"] for row in rows), 72 * float(rows[0][2]), 72 * float(rows[0][3])
+
+
 def nodes(program, stage="jaxpr"):
     """Each node once, however often its body is called."""
     return [node for region in regions(main_region(program.graph(stage))) for node in region.nodes]

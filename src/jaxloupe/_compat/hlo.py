@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import subprocess
 from typing import Any
 
-from jaxlib import _jax
-
-try:
-    from jaxlib import _hlo as _xla
-except ImportError:
-    _xla = _jax
+from jaxloupe._compat import hlo_parser
+from jaxloupe._compat.children import script_command
+from jaxloupe._compat.hlo_parser import xla
 
 # The fields of xla/service/hlo.proto that we read, by number. A star marks a repeated field.
 _SCHEMA = {
@@ -73,7 +71,7 @@ def local_id(instruction_id: int) -> int:
 
 def module_text(module: Any) -> str:
     """XLA's listing, without metadata."""
-    options = _xla.HloPrintOptions()
+    options = xla.HloPrintOptions()
     options.print_metadata = False
     return module.to_string(options)
 
@@ -82,23 +80,26 @@ def is_scheduled(module: Any) -> bool:
     return module.schedule() is not None
 
 
-def parse_text(content: bytes) -> Any:
-    return _xla.hlo_module_from_text(content.decode())
+def parse(kind: str, content: bytes) -> Any:
+    """A module from `"hlo"` text, a `"proto"`, or else StableHLO. Raises ValueError with the parser's complaint."""
+    command, env = script_command(hlo_parser)
+    content = _unwrapped(content) if kind == "proto" else content
+    done = subprocess.run([*command, kind], input=content, capture_output=True, env=env)
+    if done.returncode == hlo_parser.REFUSED:
+        raise ValueError(done.stdout.decode(errors="replace"))
+    if done.returncode != 0:
+        raise ValueError(f"XLA's parser ended with status {done.returncode}")
+    return xla.HloModule.from_serialized_hlo_module_proto(done.stdout)
 
 
-def parse_mlir(content: bytes) -> Any:
-    """StableHLO, as text or bytecode."""
-    return _jax.mlir.mlir_module_to_xla_computation(content, use_tuple_args=False, return_tuple=False).get_hlo_module()
-
-
-def parse_proto(content: bytes) -> Any:
-    """A module, or an `HloProto` or `HloSnapshot`: each of those has the one before as its first field."""
+def _unwrapped(content: bytes) -> bytes:
+    """An `HloProto` has a module as its first field, and an `HloSnapshot` has an `HloProto`."""
     from google.protobuf.message import DecodeError
 
     with contextlib.suppress(DecodeError):
         for _ in range(3):
             with contextlib.suppress(DecodeError):
                 if any(c.instructions for c in _message_class("Module").FromString(content).computations):
-                    return _xla.HloModule.from_serialized_hlo_module_proto(content)
+                    return content
             content = _message_class("Wrapper").FromString(content).wrapped
     raise ValueError("it holds no whole module")

@@ -102,7 +102,9 @@ class Cells:
             cell.is_wired_through = _is_plain_call(node)
             for body in node.bodies:
                 fed = None if body.feeds is None else [operands[position] for position in body.feeds]
-                inside, results = self._spread(body.region, cell, cell.origin if body.relative else base, fed, depth + 1)
+                inside, results = self._spread(
+                    body.region, cell, cell.origin if body.relative else base, fed, depth + 1
+                )
                 cell.bodies += (inside,)
                 if cell.is_wired_through:
                     return results

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import platform
 import shutil
 import subprocess
-import sys
 from collections.abc import Sequence
 
+from jaxloupe._compat.children import script_command
 from jaxloupe.errors import GraphvizMissingError, JaxloupeError, LayoutTimeoutError
 from jaxloupe.graph.effort import layout_effort
 from jaxloupe.render import bundled_dot
@@ -51,9 +50,7 @@ def svgs_of(sources: Sequence[str], timeout: float | None) -> list[str]:
 def _run(source: str, output_format: str, defaults: dict[str, str], timeout: float | None) -> bytes:
     arguments = [f"-T{output_format}", *(f"-G{key}={value}" for key, value in defaults.items())]
     system_dot = shutil.which("dot")
-    command = [system_dot] if system_dot else [sys.executable, "-P", bundled_dot.__file__]
-    # The child has to find the pygraphviz that we would, however it came onto the path.
-    env = None if system_dot else {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    command, env = ([system_dot], None) if system_dot else script_command(bundled_dot)
     try:
         # On any exception, KeyboardInterrupt included, `run` kills the child.
         with status("Graphviz is laying out the graph"):

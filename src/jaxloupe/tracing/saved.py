@@ -53,15 +53,16 @@ class SavedStages:
         # Cut between two computations, the text would parse, with the last of them as the program.
         if self._format == "hlo" and not re.search(rb"^\s*ENTRY\s", content, re.MULTILINE):
             raise refusal(self._path, "it is truncated: it has no ENTRY computation.")
-        parse = {"hlo": hlo.parse_text, "proto": hlo.parse_proto}.get(self._format, hlo.parse_mlir)
         try:
-            return parse(content)
-        except (RuntimeError, ValueError) as error:
+            return hlo.parse(self._format, content)
+        except ValueError as error:
             found = _COMPLAINT.search(str(error))
             cause = f"line {found[1]}: {found[2]}" if found else str(error).strip().partition("\n")[0]
             cause = printable(cause.rstrip(":"))
             kind = _FORMAT_NAMES[self._format]
-            raise refusal(self._path, f"this {kind} is truncated, invalid or from a newer JAX ({cause[:200]}).") from None
+            raise refusal(
+                self._path, f"this {kind} is truncated, invalid or from a newer JAX ({cause[:200]})."
+            ) from None
 
     def _checked(self, stage: Stage) -> None:
         check_choice("stage", stage, get_args(Stage))

@@ -24,7 +24,9 @@ def caller_box(cells: list[Cell], bodies: list[Contents], line: Frame | None) ->
         is_telling = name and not (is_library and not is_builtin and is_plumbing(name))
         rank = Rank.NONE if not is_telling else Rank.LIBRARY if is_library else Rank.USER
         detail = node.op if name and not is_builtin else ""
-        box = dataclasses.replace(box, title=name or node.op, children=bodies[0][1], own=cells, detail=detail, rank=rank)
+        box = dataclasses.replace(
+            box, title=name or node.op, children=bodies[0][1], own=cells, detail=detail, rank=rank
+        )
         return merged(box)
 
     parts, function = [], ""

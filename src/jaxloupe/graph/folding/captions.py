@@ -8,7 +8,7 @@ from collections import defaultdict
 from jaxloupe.graph import style
 from jaxloupe.graph.cells import Cell
 from jaxloupe.graph.folding.arrays import title_of
-from jaxloupe.graph.folding.box import NAMED, Box, Rank, once
+from jaxloupe.graph.folding.box import NAMED, Box, once
 from jaxloupe.graph.folding.names import function_name
 from jaxloupe.graph.labels import Line, shortened
 from jaxloupe.graph.model import Node
@@ -135,6 +135,8 @@ def heading(box: Box, within: str = "", repeat: int = 1) -> str:
 def node_lines(box: Box, title: str, says_backward: bool) -> list[Line]:
     if not box.count:
         cells = list(box.cells())
+        if not cells:
+            return [Line("no operations", 10, style.MUTED)]
         node = _common(cells)
         if len(cells) == 1:
             return style.lines_for(node) if node.name else [Line(title, bold=True), *style.lines_for(node)[1:]]

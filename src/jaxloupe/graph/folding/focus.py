@@ -41,7 +41,7 @@ def focused_cells(cells: Cells, focus: str) -> set[Cell]:
     matched: set[Cell] = set()
     for cell in reversed(cells.all):
         is_work = cell.node.kind in ("operation", "constant")
-        if cell.caller in matched or (is_work and (is_wanted(cell.origin) or cell.node.name == wanted)):
+        if cell.caller in matched or (is_work and (is_wanted(cell.origin) or cell.node.name == wanted != "")):
             matched.add(cell)
     if matched:
         return matched

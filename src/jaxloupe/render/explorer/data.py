@@ -56,7 +56,9 @@ class ProgramData:
         for box in reversed(in_tree):
             ends[box] = ends[box.children[-1]] if box.children else starts[box] + len(box.own)
 
-        start = tree.root if first.view.targets == [tree.root] else Box("run", self._page.folder.title, first.view.targets)
+        start = (
+            tree.root if first.view.targets == [tree.root] else Box("run", self._page.folder.title, first.view.targets)
+        )
         views = [self._view(box, drawing, pictures) for box, drawing in [(start, first), *drawings.items()]]
         places = {cell: starts[box] + i for box in in_tree for i, cell in enumerate(box.own)}
         boxes = []

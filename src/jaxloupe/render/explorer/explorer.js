@@ -73,9 +73,15 @@
     }
     const start = data.views[0].box;
     if (start.parent && !trail.includes(start)) trail.splice(1, 0, start);
-    crumbs.replaceChildren(...trail.map((box) => button(box.title, () => enter(box))));
+    crumbs.replaceChildren(...trail.map((box, i) => button(titleWithin(box, trail[i - 1]), () => enter(box))));
     markMatches();
     fit();
+  }
+
+  function titleWithin(box, outer) {
+    const [path, times = ""] = outer?.title.split(/(?= ×)/) ?? [];
+    if (!box.title.startsWith(`${path}.`)) return box.title;
+    return box.title.slice(path.length + 1, times && box.title.endsWith(times) ? -times.length : undefined);
   }
 
   function enter(box) {

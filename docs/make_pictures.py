@@ -1,0 +1,23 @@
+"""Draws the pictures in these pages. Run it with `make pictures`."""
+
+from pathlib import Path
+
+import programs
+
+import jaxloupe as jl
+
+FOLDER = Path(__file__).parent / "pictures"
+
+
+def main():
+    FOLDER.mkdir(exist_ok=True)
+    traced = {}
+    for name, build in programs.ALL.items():
+        fun, args = build()
+        traced[name] = jl.trace(fun, *args)
+        traced[name].draw().save(FOLDER / f"{name}.svg")
+    traced["training"].draw(focus="blocks[2].mlp").save(FOLDER / "focus.svg")
+
+
+if __name__ == "__main__":
+    main()
