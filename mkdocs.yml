@@ -12,6 +12,7 @@ nav:
   - tracing.md
   - doctests.md
   - pictures.md
+  - gallery.md
   - stacking.md
   - speed.md
   - api.md

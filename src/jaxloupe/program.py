@@ -22,7 +22,9 @@ Color = Literal["dtype", "ops"]
 
 
 class Program:
-    """A traced call, which `trace` makes, or a saved module, which `load_hlo` opens. Each stage is computed when first asked for, and once.
+    """A traced call, which `trace` makes, or a saved module, which `load_hlo` opens.
+
+    Each stage is computed when first asked for, and once.
 
     | Stage | What it is |
     | --- | --- |

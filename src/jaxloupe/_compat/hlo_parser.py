@@ -9,7 +9,7 @@ from typing import Any
 from jaxlib import _jax
 
 try:
-    from jaxlib import _hlo as xla
+    from jaxlib import _hlo as xla  # type: ignore[attr-defined]
 except ImportError:
     xla = _jax
 

@@ -88,7 +88,7 @@ class Cells:
             else:
                 origin = own if base is NOWHERE else self._joined(own, base)
             cell = Cell(node, origin, caller, count=int(node.kind == "operation"))
-            operands = [fed_from] if fed_from is not None else [source(operand) for operand in node.operands]
+            operands: list[Source | None] = [fed_from] if fed_from else list(map(source, node.operands))
             values.append(self._wire(cell, operands, base, depth))
             self._add(cell)
             cells.append(cell)

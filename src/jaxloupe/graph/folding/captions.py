@@ -103,10 +103,14 @@ def _result_type(box: Box) -> str:
 
 @once
 def _users_function_in(box: Box) -> str:
-    frames = (frame for leaf in box.leaves() for frame in leaf.own[0].origin.frames[::-1])
-    caller = next(box.cells()).origin.frames
-    outer = set(caller[: caller.index(box.line) + 1]) if box.line in caller else set()
-    return next((function_name(frame) for frame in frames if outer and frame.is_user and frame not in outer), "")
+    for leaf in box.leaves():
+        cell = leaf.own[0]
+        # A fusion also holds operations of its neighbours.
+        frames = (cell.caller if cell.caller and cell.caller.node.op == "fusion" else cell).origin.frames
+        inner = frames[frames.index(box.line) + 1 :] if box.line in frames else []
+        if users := [frame for frame in inner if frame.is_user]:
+            return function_name(users[-1])
+    return ""
 
 
 def _where(box: Box) -> str:

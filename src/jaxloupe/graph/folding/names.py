@@ -41,7 +41,7 @@ def merged_path(paths: Iterable[str]) -> str:
     if len(set(map(without_numbers, distinct))) == 1:
         columns = zip(*map(_NUMBER.split, distinct), strict=True)
         return "".join(_range(column) if i % 2 else column[0] for i, column in enumerate(columns))
-    shared = []
+    shared: list[str] = []
     for column in itertools.zip_longest(*map(pieces, distinct), fillvalue=""):
         if len(set(map(without_numbers, column))) > 1:
             return "".join(shared) + ("[*]" if column[0].startswith("[") else ".*" if shared else _ends(distinct))

@@ -12,6 +12,8 @@ from jaxloupe.graph.cells import Cell
 from jaxloupe.graph.folding.box import Box
 from jaxloupe.graph.style import Paint
 
+_FAMILIES: list[str | tuple[str, ...]] = ["f32", "bf16", "f16", "f64", ("i", "s", "u"), ("bool", "pred"), "c", "f"]
+
 
 class Legend(NamedTuple):
     paints: dict[Box, Paint]
@@ -45,8 +47,7 @@ def _dtypes(box: Box) -> list[str]:
 
 
 def _dtype_paint(dtype: str) -> Paint:
-    prefixes = ("f32", "bf16", "f16", "f64", ("i", "s", "u"), ("bool", "pred"), "c", "f")
-    found = (paint for prefix, paint in zip(prefixes, style.CATEGORIES, strict=True) if dtype.startswith(prefix))
+    found = (paint for prefix, paint in zip(_FAMILIES, style.CATEGORIES, strict=True) if dtype.startswith(prefix))
     return next(found, style.QUIET)
 
 

@@ -51,12 +51,12 @@ class Tree:
         work = self._contents(sites, _Place(depth=len(start)))
         if not whole:
             work = tidy(work, fanout)
-        parts = self._arrays(kinds.get("input", [])), work, self._arrays(kinds.get("output", []))
-        boxes = [
-            part[0] if len(part) == 1 else Box(kind, title, part)
-            for part, kind, title in zip(parts, ("arrays", "run", "arrays"), ("inputs", "", "outputs"), strict=True)
-            if part
+        parts = [
+            Box("arrays", "inputs", self._arrays(kinds.get("input", []))),
+            Box("run", "", work),
+            Box("arrays", "outputs", self._arrays(kinds.get("output", []))),
         ]
+        boxes = [part.children[0] if len(part.children) == 1 else part for part in parts if part.children]
         self.root = Box("program", cells.name, boxes)
         self.parents = {child: box for box in self.root.boxes() for child in box.children}
         self.box_of = {cell: box for box in self.root.boxes() for cell in box.own}

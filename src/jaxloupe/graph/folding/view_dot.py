@@ -83,8 +83,8 @@ class _Writer:
             self._node(box, lines, paint, 'shape=box3d style=filled margin="0.14,0.1"' if is_repeated else "")
             return
         if title:
-            paint = style.BACKWARD_BOXES if box.backward else style.BOXES
-            self._dot.open_box(captions.frame_lines(box, title, says_backward), paint)
+            paints = style.BACKWARD_BOXES if box.backward else style.BOXES
+            self._dot.open_box(captions.frame_lines(box, title, says_backward), paints)
             self._frames.append(box)
             function = box.title if box.kind == "function" else around.function
             around = _Around(box.title if box.kind == "module" else around.module, function, box.repeat, box.backward)
