@@ -5,20 +5,27 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any
 
+import jax
+
+from jaxloupe.analysis.collectives import Collective, collective_table
+from jaxloupe.analysis.colors import Color, shading_for
+from jaxloupe.analysis.cost.report import CostRow, cell_costs, cost_table
+from jaxloupe.analysis.grouping import By, check_by
+from jaxloupe.analysis.kernels import Kernel, kernel_table
+from jaxloupe.analysis.memory import MemoryRow, memory_table
 from jaxloupe.graph.cells import cells_of
 from jaxloupe.graph.folding.fit import Folder
 from jaxloupe.graph.folding.focus import focus_name
-from jaxloupe.graph.folding.shading import ByAmount, ByDtype, Shading
 from jaxloupe.graph.model import Graph
 from jaxloupe.render.page import DEFAULT_BUDGET, checked_budget, fitted_page
 from jaxloupe.render.picture import Picture
+from jaxloupe.table import Table
 from jaxloupe.tracing.capture import capture
 from jaxloupe.tracing.saved import SavedStages
-from jaxloupe.tracing.stages import Platform, Stage, Stages, check_choice
+from jaxloupe.tracing.stages import Platform, Stage, Stages
 
-Color = Literal["dtype", "ops"]
 
 
 class Program:
@@ -82,7 +89,8 @@ class Program:
             max_nodes: The most nodes to draw. Up to the default, the picture also fits 1,800 × 3,000 pt.
             focus: Draw only this part and its neighbours: a function or its name, a module path such as
                 `"blocks[2].mlp"`, a module class, a scope, or `"file.py:12"`.
-            color: Shade the nodes by `"dtype"`, or by their number of operations, `"ops"`.
+            color: Shade the nodes by `"dtype"`, by their number of `"ops"`, or by `"flops"` or `"bytes"` as `cost`
+                counts them.
 
         Examples:
             >>> def iterate(w, x):
@@ -96,9 +104,53 @@ class Program:
         is_saved = isinstance(stages, SavedStages)
         if isinstance(stages, SavedStages) and stages.dot_text and (stage, focus, color) == (None, None, None):
             return Picture(stages.dot_text, stages.name)
-        folder = Folder(cells_of(self.graph(stage)), focus_name(focus), _shading(color))
+        graph = self.graph(stage)
+        folder = Folder(cells_of(graph), focus_name(focus), shading_for(color, graph, self._platform))
         # The files that a saved module names are another run's, or another person's.
         return Picture(fitted_page(folder, budget), folder.title, has_source_files=not is_saved)
+
+    def cost(self, by: By = "line") -> Table[CostRow]:
+        """Equations, FLOPs and bytes by your `"line"`, `"function"`, `"module"`, or by `"primitive"`.
+
+        Rows have a `name`, `equations`, `flops`, `bytes` and `exact`, and every grouping has the same total. Scans
+        count every trip. `exact` is false for a while loop, a cond, or a primitive that has no rule.
+
+        Examples:
+            >>> jl.trace(lambda a: jnp.tanh(a @ a), jnp.eye(10)).cost(by="primitive")
+            name         equations  flops  bytes  exact
+            dot_general          1  2,000  1,200  True
+            tanh                 1    100    800  True
+        """
+        check_by(by)
+        return cost_table(cell_costs(self.graph(), self._platform), by)
+
+    def memory(self, by: By = "line") -> Table[MemoryRow]:
+        """What is alive on one device at the peak of the compiled program, grouped as in `cost`. It compiles.
+
+        Rows have a `name` and `bytes`. `(arguments)` and `(outputs)` are rows of their own, and an output that is
+        written over a donated argument is not counted again. The printed table ends with XLA's total.
+        """
+        check_by(by)
+        return memory_table(self._stages.optimized(), by)
+
+    def kernels(self) -> Table[Kernel]:
+        """Each fusion, library call or lone operation of the optimized program. It compiles.
+
+        Rows have a `name`, the `ops` and `lines` that went into it, and the `bytes` that one run reads and writes.
+        """
+        return kernel_table(self._stages.optimized().graph, self._platform)
+
+    def collectives(self) -> Table[Collective]:
+        """Each exchange between devices in the optimized program, whether you or XLA put it there. It compiles.
+
+        Rows have an `op`, your mesh `axes`, the `bytes` of its result on one device, and a `line`.
+        """
+        optimized = self._stages.optimized()
+        return collective_table(optimized.graph, optimized.meshes)
+
+    @property
+    def _platform(self) -> str:
+        return self._stages.platform or jax.default_backend()
 
     def for_platform(self, name: Platform) -> Program:
         """The same call, lowered for `"cpu"`, `"cuda"`, `"rocm"` or `"tpu"`.
@@ -151,13 +203,6 @@ def load_hlo(path: str | os.PathLike[str]) -> Program:
         <Program tanh>
     """
     return Program(SavedStages(Path(path)))
-
-
-def _shading(color: Color | None) -> Shading | None:
-    if color is None:
-        return None
-    check_choice("color", color, get_args(Color))
-    return ByDtype() if color == "dtype" else ByAmount("ops", lambda cell: cell.count, is_noted=False)
 
 
 def show(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Picture:

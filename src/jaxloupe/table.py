@@ -15,9 +15,10 @@ _MAX_PRINTED_ROWS = 50
 class Table(Sequence[Row]):
     """A sequence of frozen dataclass rows. It prints as aligned text, shows as HTML, and is false when empty."""
 
-    def __init__(self, row_type: type[Row], rows: Iterable[Row]) -> None:
+    def __init__(self, row_type: type[Row], rows: Iterable[Row], *, note: str = "") -> None:
         self._row_type = row_type
         self._rows = tuple(rows)
+        self._note = note
         self._columns = [field.name for field in dataclasses.fields(row_type)]  # type: ignore[arg-type]
 
     def to_dicts(self) -> list[dict[str, Any]]:
@@ -35,7 +36,9 @@ class Table(Sequence[Row]):
     @overload
     def __getitem__(self, index: slice) -> Table[Row]: ...
     def __getitem__(self, index: int | slice) -> Row | Table[Row]:
-        return Table(self._row_type, self._rows[index]) if isinstance(index, slice) else self._rows[index]
+        if isinstance(index, slice):
+            return Table(self._row_type, self._rows[index], note=self._note)
+        return self._rows[index]
 
     def __eq__(self, other: object) -> bool:
         return self._rows == tuple(other) if isinstance(other, Table | list | tuple) else NotImplemented
@@ -56,7 +59,7 @@ class Table(Sequence[Row]):
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
         aligns = [str.rjust if self._is_numeric(column) else str.ljust for column in self._columns]
         text = ["  ".join(map(lambda a, c, w: a(c, w), aligns, line, widths)).rstrip() for line in lines]
-        return "\n".join(filter(None, [*text, self._remainder(limit)]))
+        return "\n".join(filter(None, [*text, self._remainder(limit), self._note]))
 
     def __str__(self) -> str:
         return self._text(None)
@@ -73,8 +76,9 @@ class Table(Sequence[Row]):
 
         body = "".join(row("td", cells) for cells in self._cells(_MAX_PRINTED_ROWS))
         table = f"<table><thead>{row('th', self._columns)}</thead><tbody>{body}</tbody></table>"
+        notes = "".join(f"<p>{html.escape(n)}</p>" for n in (self._remainder(_MAX_PRINTED_ROWS), self._note) if n)
         # Without these classes, notebooks typeset whatever stands between two dollar signs.
-        return f'<div class="tex2jax_ignore mathjax_ignore">{table}{self._remainder(_MAX_PRINTED_ROWS)}</div>'
+        return f'<div class="tex2jax_ignore mathjax_ignore">{table}{notes}</div>'
 
 
 def _cell(value: object) -> str:

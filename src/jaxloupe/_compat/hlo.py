@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import subprocess
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jaxloupe._compat import hlo_parser
@@ -13,7 +14,19 @@ from jaxloupe._compat.hlo_parser import xla
 
 # The fields of xla/service/hlo.proto that we read, by number. A star marks a repeated field.
 _SCHEMA = {
-    "Module": {1: "string name", 3: "*Computation computations", 6: "int64 entry_id", 17: "Frames frames"},
+    "Module": {
+        1: "string name",
+        3: "*Computation computations",
+        6: "int64 entry_id",
+        7: "Schedule schedule",
+        8: "Aliases aliases",
+        17: "Frames frames",
+    },
+    "Schedule": {1: "*ScheduleEntry entries"},
+    "ScheduleEntry": {1: "int64 computation_id", 2: "Sequence sequence"},
+    "Sequence": {1: "*int64 instruction_ids"},
+    "Aliases": {1: "*Alias entries"},
+    "Alias": {1: "*int64 output_index", 2: "int64 parameter_number"},
     "Computation": {1: "string name", 2: "*Instruction instructions", 5: "int64 id", 6: "int64 root_id"},
     "Instruction": {
         1: "string name",
@@ -67,6 +80,22 @@ def module_proto(module: Any) -> Any:
 def local_id(instruction_id: int) -> int:
     """An instruction's id holds its computation's in the upper half; operand ids may or may not."""
     return instruction_id & 0xFFFFFFFF
+
+
+def scheduled_computations(proto: Any) -> Iterator[tuple[Any, Sequence[Any]]]:
+    """Each computation after its callees, with its instructions in the order they run, if that is settled."""
+    sequences = {entry.computation_id: entry.sequence.instruction_ids for entry in proto.schedule.entries}
+    for computation in proto.computations:
+        places = {local_id(number): place for place, number in enumerate(sequences.get(computation.id, ()))}
+        if len(places) == len(computation.instructions):
+            yield computation, sorted(computation.instructions, key=lambda i: places[local_id(i.id)])
+        else:
+            yield computation, computation.instructions
+
+
+def donations(module: Any) -> dict[int, int]:
+    """For each result that is written over a parameter, that parameter's number."""
+    return {next(iter(e.output_index), 0): e.parameter_number for e in module_proto(module).aliases.entries}
 
 
 def module_text(module: Any) -> str:

@@ -20,15 +20,24 @@ class SubJaxpr(NamedTuple):
     role: str
     jaxpr: Jaxpr
     feeds: Sequence[int] | None
+    constants: Sequence[Any] = ()
 
 
 def opened(jaxpr: AnyJaxpr) -> Jaxpr:
     return jaxpr if isinstance(jaxpr, Jaxpr) else jaxpr.jaxpr
 
 
-def _jaxprs_in(role: str, value: object) -> Iterator[tuple[str, Jaxpr]]:
+def constants_of(jaxpr: AnyJaxpr) -> Sequence[Any]:
+    return getattr(jaxpr, "consts", ())
+
+
+def _sub_jaxpr(role: str, jaxpr: AnyJaxpr, feeds: Sequence[int] | None) -> SubJaxpr:
+    return SubJaxpr(role, opened(jaxpr), feeds, constants_of(jaxpr))
+
+
+def _jaxprs_in(role: str, value: object) -> Iterator[tuple[str, AnyJaxpr]]:
     if isinstance(value, AnyJaxpr):
-        yield role, opened(value)
+        yield role, value
     elif isinstance(value, tuple | list):
         fields = getattr(value, "_fields", None) or [f"{role} {i}" for i in range(len(value))]
         for field, item in zip(fields, value, strict=True):
@@ -39,7 +48,7 @@ def _jaxprs_in(role: str, value: object) -> Iterator[tuple[str, Jaxpr]]:
 # Their one body takes the equation's operands in order. Others may have as many inputs by chance.
 _PLAIN_CALLS = frozenset({
     "call", "checkpoint", "closed_call", "core_call", "custom_jvp_call", "custom_vjp_call",
-    "custom_vmap_call", "eval_jaxpr", "jit", "remat2", "scan", "shard_map",
+    "composite", "custom_vmap_call", "eval_jaxpr", "jit", "remat2", "scan", "shard_map", "xla_metadata_call",
 })  # fmt: skip
 
 
@@ -51,17 +60,17 @@ def sub_jaxprs(primitive: str, params: Mapping[str, Any], operand_count: int) ->
         first_carry = first_body_const + params["body_nconsts"]
         cond_feeds = [*operands[:first_body_const], *operands[first_carry:]]
         return [
-            SubJaxpr("cond", opened(params["cond_jaxpr"]), cond_feeds),
-            SubJaxpr("body", opened(params["body_jaxpr"]), operands[first_body_const:]),
+            _sub_jaxpr("cond", params["cond_jaxpr"], cond_feeds),
+            _sub_jaxpr("body", params["body_jaxpr"], operands[first_body_const:]),
         ]
     if primitive == "cond":
-        return [SubJaxpr(f"branch {i}", opened(b), operands[1:]) for i, b in enumerate(params["branches"])]
+        return [_sub_jaxpr(f"branch {i}", b, operands[1:]) for i, b in enumerate(params["branches"])]
     found = []
     for key, value in params.items():
         for role, jaxpr in _jaxprs_in(key, value):
-            in_order = primitive in _PLAIN_CALLS and len(jaxpr.invars) == operand_count
+            in_order = primitive in _PLAIN_CALLS and len(opened(jaxpr).invars) == operand_count
             role = "body" if role in ("jaxpr", "call_jaxpr", "call") else role.removesuffix("_jaxpr")
-            found.append(SubJaxpr(role, jaxpr, operands if in_order else None))
+            found.append(_sub_jaxpr(role, jaxpr, operands if in_order else None))
     return found
 
 
@@ -79,10 +88,10 @@ def _expanded(eqn: JaxprEqn) -> list[SubJaxpr]:
     debug = core.DebugInfo("jaxloupe", operation_name(eqn), None, None)
     high = Jaxpr([], inputs, outputs, [alone], eqn.effects, debug, True)
     try:
-        low = opened(partial_eval.lower_jaxpr2(ClosedJaxpr(high, ())))
+        low = partial_eval.lower_jaxpr2(ClosedJaxpr(high, ()))
     except NotImplementedError:
         return []
-    return [SubJaxpr("body", low, range(len(inputs)) if len(low.invars) == len(inputs) else None)]
+    return [_sub_jaxpr("body", low, range(len(inputs)) if len(opened(low).invars) == len(inputs) else None)]
 
 
 def operation_name(eqn: JaxprEqn) -> str:
@@ -105,6 +114,23 @@ def scan_operand_counts(params: Mapping[str, Any]) -> tuple[int, int]:
         consts, carry, _ = params["ft_in"].unpack()
         return len(consts), len(carry)
     return params["num_consts"], params["num_carry"]
+
+
+def body_repeats(eqn: JaxprEqn) -> Sequence[Any] | None:
+    """The lengths over which a scan, a map over devices or a Pallas grid runs its body. Some may not be ints."""
+    params = eqn.params
+    if eqn.primitive.name == "shard_map":
+        return [params["mesh"].shape[axis] for axis in params.get("newly_manual_axes", params.get("manual_axes"))]
+    if eqn.primitive.name == "pallas_call":
+        return params["grid_mapping"].grid
+    return [params["length"]] if eqn.primitive.name == "scan" else None
+
+
+def branch_for_platform(params: Mapping[str, Any], platform: str) -> int | None:
+    """The branch that `lax.platform_dependent` takes. None for a cond on data."""
+    choices = params.get("branches_platforms") or ()
+    names = ("cuda", "rocm") if platform == "gpu" else (platform,)
+    return next((i for i, choice in enumerate(choices) if choice is None or set(choice) & set(names)), None)
 
 
 def input_names(jaxpr: Jaxpr) -> Sequence[str]:

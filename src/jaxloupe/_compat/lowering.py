@@ -76,6 +76,14 @@ def optimized_hlo(compiled: Any) -> Any:
     return compiled.runtime_executable().hlo_modules()[0]
 
 
+def allocated_bytes(compiled: Any) -> int | None:
+    """What XLA's buffer assignment sets aside on one device. Its `peak_memory_in_bytes` misses temporaries."""
+    stats = compiled.memory_analysis()
+    if stats is None:
+        return None
+    return stats.argument_size_in_bytes + stats.output_size_in_bytes - stats.alias_size_in_bytes + stats.temp_size_in_bytes
+
+
 def stablehlo_with_locations(lowered: Any) -> str:
     """Line for line as `as_text()`, with `loc(...)` added and lines that define location aliases."""
     return lowered.compiler_ir("stablehlo").operation.get_asm(enable_debug_info=True, large_elements_limit=16)

@@ -50,7 +50,7 @@ class Node:
     origin: Origin = NOWHERE
     bodies: tuple[Body, ...] = ()
     native: object = None
-    """What it was made from: a Jaxpr equation, or the computation and name of an HLO instruction."""
+    """What it was made from: a Jaxpr equation or constant, or the computation and name of an HLO instruction."""
 
 
 @dataclasses.dataclass(slots=True, eq=False)

@@ -30,8 +30,8 @@ def hlo_graph(
     """
     proto = hlo.module_proto(module)
     converter = _Converter(proto, listing, carrier)
-    for computation in proto.computations:  # Callees come first.
-        converter.add(computation)
+    for computation, instructions in hlo.scheduled_computations(proto):
+        converter.add(computation, instructions)
     main = converter.regions[proto.entry_id]
     main.name = name
     if carrier:
@@ -97,11 +97,11 @@ class _Converter:
             frames = [(path, line, re.split(r"[/\\]", path)[-1])]
         return saved_origin(frames, op_name.decode(errors="replace"), self._entry)
 
-    def add(self, computation: Any) -> None:
+    def add(self, computation: Any, instructions: Sequence[Any]) -> None:
         region = self.regions[computation.id] = Region(computation.name.rpartition(".")[0] or computation.name)
         ports: dict[int, Port] = {}
         parameters = {}
-        for instruction in computation.instructions:  # Operands come first.
+        for instruction in instructions:  # Operands come first.
             operands = tuple(ports[hlo.local_id(operand)] for operand in instruction.operand_ids)
             index = region.add(self._node(computation, instruction, operands))
             ports[hlo.local_id(instruction.id)] = Port(index, WHOLE)

@@ -17,6 +17,7 @@ _FRAME_TABLES = re.compile(r"^(?:FileNames|FunctionNames|FileLocations|StackFram
 _COMPUTATION = re.compile(r"(?:ENTRY )?%(\S+) .*\{$")
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%(\S+) = ")
 _ARRAY_TYPE = re.compile(r"\w+\[[^\]]*\]")
+_TRIP_COUNT = re.compile(r'"known_trip_count":\{(?:"n":"(\d+)")?')
 _PUNCTUATION = re.compile(r'"(?:[^"\\]|\\.)*"|[(){}\[\]]|, ')
 
 # Callees are drawn as boxes; the rest is for the compiler alone.
@@ -59,10 +60,14 @@ def types_and_attributes(definition: str, opcode: str) -> tuple[tuple[str, ...],
     if opcode == "constant":
         value = _split_at_commas("(" + rest)[0][1:-1]
         return types, () if value == "{...}" else (("", value),)
-    attributes = []
+    attributes: list[tuple[str, str]] = []
     for entry in _split_at_commas(rest.partition(")")[2])[1:]:
         key, _, value = entry.partition("=")
-        if key not in _BOOKKEEPING and value != "{}":
+        if key == "device_ids" and attributes:  # The rest of `replica_groups`, which has a comma in it.
+            attributes[-1] = attributes[-1][0], f"{attributes[-1][1]}, {entry}"
+        elif key == "backend_config" and (trips := _TRIP_COUNT.search(value)):
+            attributes.append(("trips", trips[1] or "0"))
+        elif key not in _BOOKKEEPING and value != "{}":
             attributes.append((key, value))
     return types, tuple(attributes)
 

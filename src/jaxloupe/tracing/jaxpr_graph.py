@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,7 +19,8 @@ _NAMED_BY_BODY = ("custom_jvp_call", "custom_vjp_call")
 
 
 def jaxpr_graph(capture: Capture) -> Graph:
-    main = _Converter(capture).region(jaxprs.opened(capture.traced.jaxpr), capture.name, capture.inputs)
+    closed = capture.traced.jaxpr
+    main = _Converter(capture).region(jaxprs.opened(closed), jaxprs.constants_of(closed), capture.name, capture.inputs)
     for name, result, var in zip(capture.outputs, main.results, capture.traced.jaxpr.outvars, strict=True):
         main.add(Node("output", "output", (jaxprs.type_text(var.aval),), (result,), name))
     return Graph(main)
@@ -29,29 +31,29 @@ class _Converter:
         self._origin_of = capture.origins.of
         self._top_level = set(map(id, capture.traced.jaxpr.eqns))
         self._type_text = functools.cache(jaxprs.type_text)
-        self._regions: dict[Jaxpr, Region] = {}
+        self._regions: dict[tuple[object, ...], Region] = {}
 
-    def region(self, jaxpr: Jaxpr, name: str, input_names: Sequence[str]) -> Region:
+    def region(self, jaxpr: Jaxpr, constants: Sequence[Any], name: str, input_names: Sequence[str]) -> Region:
         region = Region(name)
         ports: dict[Var, Port] = {}
         constant_count = 0
 
-        def constant(aval: Any) -> Port:
+        def constant(aval: Any, value: Any) -> Port:
             nonlocal constant_count
             constant_count += 1
             types = (self._type_text(aval),)
-            return Port(region.add(Node("constant", "constant", types, name=f"const{constant_count - 1}")))
+            return Port(region.add(Node("constant", "constant", types, name=f"const{constant_count - 1}", native=value)))
 
         def operand(atom: Var | Literal) -> Operand:
             if not isinstance(atom, Literal):
                 return ports[atom]
-            return constant(atom.aval) if getattr(atom.aval, "shape", ()) else _literal_text(atom)
+            return constant(atom.aval, atom.val) if getattr(atom.aval, "shape", ()) else _literal_text(atom)
 
         for var, input_name in zip(jaxpr.invars, input_names, strict=True):
             region.inputs.append(region.add(Node("input", "input", (self._type_text(var.aval),), name=input_name)))
             ports[var] = Port(region.inputs[-1])
-        for var in jaxpr.constvars:
-            ports[var] = constant(var.aval)
+        for var, value in itertools.zip_longest(jaxpr.constvars, constants):
+            ports[var] = constant(var.aval, value)
         for eqn in jaxpr.eqns:
             index = region.add(self._node(eqn, tuple(map(operand, eqn.invars))))
             for position, var in enumerate(eqn.outvars):
@@ -66,13 +68,14 @@ class _Converter:
         if not isinstance(name, str):
             name = jaxprs.function_name(found[0].jaxpr) if op in _NAMED_BY_BODY else ""
         bodies = []
-        for role, jaxpr, feeds in found:
-            if jaxpr not in self._regions:
+        for role, jaxpr, feeds, constants in found:
+            key = jaxpr, *map(id, constants)
+            if key not in self._regions:
                 names = jaxprs.input_names(jaxpr)
                 if op == "scan":
                     names = _scan_input_names(params, len(names))
-                self._regions[jaxpr] = self.region(jaxpr, name or f"{op} {role}", names)
-            bodies.append(Body(role, self._regions[jaxpr], feeds))
+                self._regions[key] = self.region(jaxpr, constants, name or f"{op} {role}", names)
+            bodies.append(Body(role, self._regions[key], feeds))
         types = tuple(self._type_text(var.aval) for var in eqn.outvars)
         attributes = attributes_of(op, params)
         return Node(

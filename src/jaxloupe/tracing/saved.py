@@ -14,6 +14,7 @@ from jaxloupe.graph.model import Graph, main_region, source_lines
 from jaxloupe.tracing.comments import lines_text
 from jaxloupe.tracing.hlo_graph import hlo_graph
 from jaxloupe.tracing.hlo_text import HloListing
+from jaxloupe.tracing.optimized import Optimized
 from jaxloupe.tracing.saved_file import read_saved, refusal
 from jaxloupe.tracing.stable_text import stable
 from jaxloupe.tracing.stages import Stage, check_choice
@@ -90,6 +91,12 @@ class SavedStages:
         if stage is not None:
             self._checked(stage)
         return self._graph
+
+    def optimized(self) -> Optimized:
+        graph = self.graph(None)
+        if "optimized" not in self.stages:
+            raise JaxloupeError(f"{self._path.name} has not been optimized. Open the dump from after optimizations.")
+        return Optimized(graph, hlo.donations(self._module))
 
     @functools.cached_property
     def _listing(self) -> HloListing:

@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeVar, get_args
 
 import jax
 
-from jaxloupe._compat import jaxprs, lowering
+from jaxloupe._compat import hlo, jaxprs, lowering
 from jaxloupe.errors import JaxloupeError
 from jaxloupe.graph.model import Graph, main_region, source_lines
 from jaxloupe.status import status
@@ -24,6 +24,7 @@ from jaxloupe.tracing.hlo_graph import hlo_graph
 from jaxloupe.tracing.hlo_text import HloListing
 from jaxloupe.tracing.jaxpr_graph import jaxpr_graph
 from jaxloupe.tracing.jaxpr_text import jaxpr_text
+from jaxloupe.tracing.optimized import Optimized, mesh_shapes
 from jaxloupe.tracing.stable_text import stable
 
 Stage = Literal["jaxpr", "stablehlo", "hlo", "optimized"]
@@ -99,7 +100,16 @@ class Stages:
     def _module(self, stage: Stage) -> Any:
         if stage == "hlo":
             return self._once("hlo", lambda: lowering.lowered_hlo(self._lowered()))
-        return self._once("optimized", lambda: lowering.optimized_hlo(self._compile()))
+        return self._once("optimized", lambda: lowering.optimized_hlo(self._compiled()))
+
+    def optimized(self) -> Optimized:
+        compiled, graph = self._compiled(), self.graph("optimized")
+        donations = hlo.donations(self._module("optimized"))
+        meshes = mesh_shapes(self.capture.traced, self.graph("jaxpr"), compiled)
+        return Optimized(graph, donations, meshes, lowering.allocated_bytes(compiled))
+
+    def _compiled(self) -> Any:
+        return self._once("compiled", self._compile)
 
     def _lowered(self) -> Any:
         return self._once("lowered", self._lower)

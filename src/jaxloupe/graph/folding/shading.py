@@ -56,6 +56,7 @@ class ByAmount:
     unit: str
     amount: Callable[[Cell], int]
     is_noted: bool = True
+    is_exact: Callable[[Cell], bool] = lambda cell: True
 
     def total(self, box: Box) -> int:
         return sum(map(self.amount, box.cells()))
@@ -75,7 +76,9 @@ class ByAmount:
 
     def note(self, box: Box) -> str:
         total = self.total(box)
-        return f"{abbreviated(total)} {self.unit}" if total and self.is_noted else ""
+        if not (total and self.is_noted):
+            return ""
+        return f"{'' if all(map(self.is_exact, box.cells())) else '≈ '}{abbreviated(total)} {self.unit}"
 
 
 def abbreviated(number: int) -> str:

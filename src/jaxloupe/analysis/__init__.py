@@ -1,0 +1,1 @@
+"""Questions about a program. Most answer with a `Table`."""

@@ -1,0 +1,1 @@
+"""Equations, FLOPs and bytes."""

@@ -1,0 +1,59 @@
+"""The cost of each cell of a program, and the table of them."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from jax.extend.core import JaxprEqn
+
+from jaxloupe.analysis.cost.nodes import Cost, NodeCosts, total
+from jaxloupe.analysis.grouping import By, check_by, rows_by
+from jaxloupe.analysis.liveness import live_cells
+from jaxloupe.graph.cells import Cell, cells_of
+from jaxloupe.graph.model import Graph, main_region
+from jaxloupe.table import Table
+
+
+@dataclasses.dataclass(frozen=True)
+class CostRow:
+    name: str
+    equations: int
+    flops: int
+    bytes: int
+    exact: bool
+
+
+def cell_costs(graph: Graph, platform: str) -> dict[Cell, Cost]:
+    """For each operation, without what is inside it, over all the times that it runs."""
+    cells, nodes = cells_of(graph), NodeCosts(main_region(graph), platform)
+    is_jaxpr = any(isinstance(cell.node.native, JaxprEqn) for cell in cells.top)
+    live = live_cells(cells) if is_jaxpr else set(cells.all)
+    costs: dict[Cell, Cost] = {}
+    pending = [(cells.top, 1, frozenset[str]())]
+    while pending:
+        body, runs, doubts = pending.pop()
+        for cell in body:
+            if not cell.count:
+                continue
+            node = cell.node
+            cost = nodes.own[node] if cell.bodies else nodes.with_bodies(node)
+            if cell.caller is not None and cell.caller.node.op == "fusion":
+                cost = cost._replace(bytes=0)
+            own_runs = runs if cell in live else 0
+            costs[cell] = cost.times(own_runs, doubts) if own_runs else Cost(doubts=doubts)
+            if cell.bodies:
+                counts, inner_doubts = nodes.runs[node]
+                pairs = zip(cell.bodies, counts, strict=True)
+                pending += [(inside, own_runs * count, doubts | inner_doubts) for inside, count in pairs]
+    return costs
+
+
+def cost_table(costs: dict[Cell, Cost], by: By) -> Table[CostRow]:
+    check_by(by)
+    rows, doubts = [], set[str]()
+    for name, cells in rows_by(by, ((cell.node.op, cell.origin, cell) for cell in costs)).items():
+        cost = total([costs[cell] for cell in cells])
+        rows.append(CostRow(name, sum(cell.count for cell in cells), cost.flops, cost.bytes, not cost.doubts))
+        doubts |= cost.doubts
+    rows.sort(key=lambda row: (-row.flops, -row.bytes, -row.equations, row.name))
+    return Table(CostRow, rows, note=f"Not exact: {'; '.join(sorted(doubts))}." if doubts else "")

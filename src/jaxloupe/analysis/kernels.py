@@ -1,0 +1,57 @@
+"""The kernels of an optimized program."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+
+from jaxloupe.analysis.cost.nodes import NodeCosts
+from jaxloupe.graph.cells import Cell, cells_of
+from jaxloupe.graph.model import Graph, main_region
+from jaxloupe.graph.origin import NOWHERE
+from jaxloupe.table import Table
+
+_CONTROL_FLOW = frozenset(["async-start", "call", "conditional", "while"])
+_BOOKKEEPING = frozenset(
+    "add-dependency after-all async-done async-update bitcast get-tuple-element opt-barrier tuple".split()
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    name: str
+    ops: tuple[str, ...]
+    lines: tuple[str, ...]
+    bytes: int
+
+
+def kernel_table(graph: Graph, platform: str) -> Table[Kernel]:
+    costs = NodeCosts(main_region(graph), platform)
+    kernels = {}
+    for cell in launched(cells_of(graph).top):
+        node, parts = cell.node, [part for part in _inside(cell) if part.node.op not in _BOOKKEEPING]
+        # An operation that XLA made up only borrows a neighbour's origin.
+        placed = [part for part in (*parts, cell) if part.node.origin is not NOWHERE] or [cell]
+        lines = sorted({line for part in placed if (line := part.origin.line)})
+        ops = dict.fromkeys(part.node.name or part.node.op for part in parts)
+        assert isinstance(node.native, tuple)
+        kernels[node] = Kernel(node.native[1], tuple(ops), tuple(dict.fromkeys(map(str, lines))), costs.own[node].bytes)
+    return Table(Kernel, sorted(kernels.values(), key=lambda kernel: -kernel.bytes))
+
+
+def launched(body: list[Cell]) -> Iterator[Cell]:
+    """The operations that run by themselves, in loops and branches too."""
+    for cell in body:
+        if cell.node.op in _CONTROL_FLOW:
+            for inner in cell.bodies:
+                yield from launched(inner)
+        elif cell.count and cell.node.op not in _BOOKKEEPING:
+            yield cell
+
+
+def _inside(cell: Cell) -> Iterator[Cell]:
+    if cell.node.op == "fusion" and cell.bodies:
+        for part in cell.bodies[0]:
+            yield from _inside(part)
+    elif cell.count:
+        yield cell
