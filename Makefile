@@ -28,6 +28,7 @@ notebooks: $(VENV)/.dev
 bench: $(VENV)/.test
 	$(BIN)/python benchmarks/stacking.py
 	$(BIN)/python benchmarks/drawing.py
+	$(BIN)/python benchmarks/analysis.py
 
 pictures: $(VENV)/.test
 	PYTHONPATH=benchmarks $(BIN)/python docs/make_pictures.py

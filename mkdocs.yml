@@ -14,6 +14,7 @@ nav:
   - pictures.md
   - gallery.md
   - stacking.md
+  - cost.md
   - speed.md
   - api.md
   - development.md

@@ -31,17 +31,24 @@ class Transformer(eqx.Module):
         return tokens
 
 
-def transformer(depth):
+class RematTransformer(Transformer):
+    def __call__(self, tokens):
+        for block in self.blocks:
+            tokens = eqx.filter_checkpoint(block)(tokens)
+        return tokens
+
+
+def transformer(depth, remat=False):
     key = jax.random.key(0)
     block = Block(
         eqx.nn.LayerNorm(FEATURES),
         eqx.nn.MultiheadAttention(4, FEATURES, key=key),
         eqx.nn.MLP(FEATURES, FEATURES, 4 * FEATURES, depth=1, activation=jax.nn.gelu, key=key),
     )
-    return Transformer([block] * depth)
+    return (RematTransformer if remat else Transformer)([block] * depth)
 
 
-def training(depth=12):
+def training(depth=12, tokens=32, remat=False):
     """One Adam step on a transformer."""
     adam = optax.adam(1e-3)
 
@@ -54,8 +61,8 @@ def training(depth=12):
         updates, state = adam.update(gradients, state)
         return eqx.apply_updates(model, updates), state, value
 
-    model = transformer(depth)
-    return train_step, (model, adam.init(eqx.filter(model, eqx.is_array)), jnp.ones((32, FEATURES)))
+    model = transformer(depth, remat)
+    return train_step, (model, adam.init(eqx.filter(model, eqx.is_array)), jnp.ones((tokens, FEATURES)))
 
 
 def mixed_modifiers(count):

@@ -54,7 +54,8 @@ def test_text_and_proto_are_the_same_module(dump):
     from_text, from_proto = jl.load_hlo(dump(MODULES[1])), jl.load_hlo(dump(MODULES[2]))
     # XLA prints the computations of the two in different orders.
     listings = from_text.text(source=True), from_proto.text("optimized", source=True)
-    assert sorted(listings[0].split("\n\n")) == sorted(listings[1].split("\n\n"))
+    first, second = (sorted(map(str.split, listing.split("\n\n"))) for listing in listings)
+    assert first == second
     assert re.search(r"tanh\(.*// model.py:5", from_text.text(source=True))
 
 

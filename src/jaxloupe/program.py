@@ -14,7 +14,9 @@ from jaxloupe.analysis.colors import Color, shading_for
 from jaxloupe.analysis.cost.report import CostRow, cell_costs, cost_table
 from jaxloupe.analysis.grouping import By, check_by
 from jaxloupe.analysis.kernels import Kernel, kernel_table
+from jaxloupe.analysis.lint.report import Finding, lint_table
 from jaxloupe.analysis.memory import MemoryRow, memory_table
+from jaxloupe.errors import JaxloupeError
 from jaxloupe.graph.cells import cells_of
 from jaxloupe.graph.folding.fit import Folder
 from jaxloupe.graph.folding.focus import focus_name
@@ -22,10 +24,9 @@ from jaxloupe.graph.model import Graph
 from jaxloupe.render.page import DEFAULT_BUDGET, checked_budget, fitted_page
 from jaxloupe.render.picture import Picture
 from jaxloupe.table import Table
-from jaxloupe.tracing.capture import capture
+from jaxloupe.tracing.capture import Capture, capture
 from jaxloupe.tracing.saved import SavedStages
 from jaxloupe.tracing.stages import Platform, Stage, Stages
-
 
 
 class Program:
@@ -105,7 +106,8 @@ class Program:
         if isinstance(stages, SavedStages) and stages.dot_text and (stage, focus, color) == (None, None, None):
             return Picture(stages.dot_text, stages.name)
         graph = self.graph(stage)
-        folder = Folder(cells_of(graph), focus_name(focus), shading_for(color, graph, self._platform))
+        shading = None if color is None else shading_for(color, graph, self._platform)
+        folder = Folder(cells_of(graph), focus_name(focus), shading)
         # The files that a saved module names are another run's, or another person's.
         return Picture(fitted_page(folder, budget), folder.title, has_source_files=not is_saved)
 
@@ -147,6 +149,25 @@ class Program:
         """
         optimized = self._stages.optimized()
         return collective_table(optimized.graph, optimized.meshes)
+
+    def lint(self, *, max_constant_bytes: float = 1_000_000) -> Table[Finding]:
+        """Mistakes that cost time or memory. Rows have a `rule`, a `line`, and a `message` with the remedy.
+
+        The rules are `unrolled-loop`, `callback-in-loop`, `large-constant`, `upcast` and `unused-argument`.
+
+        Args:
+            max_constant_bytes: A captured array that is larger than this is a `large-constant`.
+
+        Examples:
+            >>> [row.rule for row in jl.trace(lambda x, y: x + 1, 1.0, 2.0).lint()]
+            ['unused-argument']
+        """
+        return lint_table(self._capture("lint"), self.graph("jaxpr"), max_constant_bytes)
+
+    def _capture(self, job: str) -> Capture:
+        if isinstance(self._stages, SavedStages):
+            raise JaxloupeError(f"{job} reads the Jaxpr, and a saved module has none. Use `trace` on the function.")
+        return self._stages.capture
 
     @property
     def _platform(self) -> str:

@@ -72,6 +72,13 @@ def as_partial(fun: object) -> tuple[Callable[..., Any], tuple[Any, ...], dict[s
     return None
 
 
+def under_nnx_grad(fun: Callable[..., Any]) -> Callable[..., Any]:
+    """`nnx.grad` hides the signature of the function that it wraps."""
+    while inspect.isfunction(fun) and fun.__name__ == "grad_wrapper" and "f" in fun.__code__.co_freevars:
+        fun = inspect.getclosurevars(fun).nonlocals["f"]
+    return fun
+
+
 def _jit_partial(fun: Any) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
     """`nnx.jit_partial` keeps the bound models flattened, and a jit that takes them as one first argument."""
     closure = inspect.getclosurevars(fun.fun).nonlocals

@@ -120,7 +120,7 @@ def body_repeats(eqn: JaxprEqn) -> Sequence[Any] | None:
     """The lengths over which a scan, a map over devices or a Pallas grid runs its body. Some may not be ints."""
     params = eqn.params
     if eqn.primitive.name == "shard_map":
-        return [params["mesh"].shape[axis] for axis in params.get("newly_manual_axes", params.get("manual_axes"))]
+        return [params["mesh"].shape[axis] for axis in params.get("newly_manual_axes", params.get("manual_axes", ()))]
     if eqn.primitive.name == "pallas_call":
         return params["grid_mapping"].grid
     return [params["length"]] if eqn.primitive.name == "scan" else None
@@ -140,6 +140,12 @@ def input_names(jaxpr: Jaxpr) -> Sequence[str]:
 
 def function_name(jaxpr: Jaxpr) -> str:
     return (jaxpr.debug_info.func_src_info or "").partition(" at ")[0]
+
+
+def definition_of(jaxpr: Jaxpr) -> tuple[str, int] | None:
+    """The file and line of the function that was traced."""
+    file, _, line = (jaxpr.debug_info.func_src_info or "").partition(" at ")[2].rpartition(":")
+    return (file, int(line)) if line.isdigit() else None
 
 
 def is_dropped(var: Var) -> bool:

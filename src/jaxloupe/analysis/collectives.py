@@ -53,7 +53,7 @@ def _axes(groups: list[list[int]], meshes: Sequence[MeshShape], is_pairs: bool) 
     found: list[tuple[int, tuple[str, ...]]] = []
     for mesh in meshes:
         sizes = tuple(mesh.values())
-        members = np.array(groups or [range(math.prod(sizes))])
+        members = np.array(groups or [list(range(math.prod(sizes)))])
         if not sizes or members.max() >= math.prod(sizes):
             continue
         places = np.unravel_index(members, sizes)

@@ -15,9 +15,7 @@ Color = Literal["dtype", "ops", "flops", "bytes"]
 _FREE = Cost()
 
 
-def shading_for(color: Color | None, graph: Graph, platform: str) -> Shading | None:
-    if color is None:
-        return None
+def shading_for(color: Color, graph: Graph, platform: str) -> Shading:
     check_choice("color", color, get_args(Color))
     if color == "dtype":
         return ByDtype()

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import bisect
 import dataclasses
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from jaxloupe.analysis.buffers import Buffer, Lifetimes, buffers_in
 from jaxloupe.analysis.grouping import By, rows_by
 from jaxloupe.analysis.shapes import bytes_text
-from jaxloupe.graph.cells import Cell, cells_of
+from jaxloupe.graph.cells import Cell, cells_of, last_operation
 from jaxloupe.graph.model import Region, main_region
 from jaxloupe.table import Table
 from jaxloupe.tracing.optimized import Optimized
@@ -23,15 +24,24 @@ class MemoryRow:
     bytes: int
 
 
+@dataclasses.dataclass
+class _Room:
+    """An output's memory. The bits of `busy` are the times at which it holds something."""
+
+    bytes: int
+    busy: int
+
+
 def memory_table(optimized: Optimized, by: By) -> Table[MemoryRow]:
     main, cells = main_region(optimized.graph), cells_of(optimized.graph).top
     lives = Lifetimes(main, cells)
     arguments = sum(buffer.bytes for buffer in lives.buffers if buffer.cell is None)
     results = [b for i, value in enumerate(lives.results) if i not in optimized.donations for b in buffers_in(value)]
     outputs = [buffer for buffer in dict.fromkeys(results) if buffer.cell]
-    alive = _alive_at_peak(main, cells, lives, outputs)
+    alive = _alive_at_peak(main, cells, lives, list(_rooms(main, lives, optimized.donations)))
 
-    temporaries = ((_maker(b.cell).node.op, _maker(b.cell).origin, b.bytes) for b in alive if b.cell)
+    makers = ((last_operation(buffer.cell), buffer.bytes) for buffer in alive if buffer.cell)
+    temporaries = ((cell.node.op, cell.origin, size) for cell, size in makers)
     sizes = {name: sum(counts) for name, counts in rows_by(by, temporaries).items()}
     sizes |= {"(arguments)": arguments, "(outputs)": sum(buffer.bytes for buffer in outputs)}
     rows = sorted((MemoryRow(name, size) for name, size in sizes.items() if size), key=lambda row: -row.bytes)
@@ -41,21 +51,24 @@ def memory_table(optimized: Optimized, by: By) -> Table[MemoryRow]:
     return Table(MemoryRow, rows, note=note)
 
 
-def _maker(cell: Cell) -> Cell:
-    """A fusion's buffer holds the result of its last operation."""
-    if cell.node.op != "fusion" or not cell.bodies:
-        return cell
-    return next((inner for inner in reversed(cell.bodies[0]) if inner.count and inner.node.op != "bitcast"), cell)
+def _rooms(main: Region, lives: Lifetimes, donations: Mapping[int, int]) -> Iterator[_Room]:
+    for position, value in enumerate(lives.results):
+        donated = lives.values[main.inputs[donations[position]]] if position in donations else None
+        read = max((_times(0, argument.end) for argument in buffers_in(donated)), default=0)
+        yield from (_Room(b.bytes, read | _times(b.start, b.end)) for b in buffers_in(value) if b.cell)
 
 
-def _alive_at_peak(region: Region, cells: Sequence[Cell], lives: Lifetimes, outputs: Collection[Buffer]) -> list[Buffer]:
-    """Of the temporaries. Parameters and results have room that the caller gave."""
+def _alive_at_peak(region: Region, cells: Sequence[Cell], lives: Lifetimes, rooms: list[_Room]) -> list[Buffer]:
+    """Of the temporaries that need room of their own. Parameters and results have room that the caller gave."""
     returned = set(buffers_in(lives.results))
     temporaries = [buffer for buffer in lives.buffers if buffer.cell and buffer not in returned]
     ends = {buffer: buffer.end for buffer in temporaries}
     for time in range(len(region.nodes)):
         if (reused := lives.reusable_operand(time)) in ends:
             ends[reused] = time - 1
+
+    for buffer in _lodgers(ends, rooms):
+        del ends[buffer]
 
     changes = [0] * (len(region.nodes) + 1)
     for buffer, end in ends.items():
@@ -69,9 +82,27 @@ def _alive_at_peak(region: Region, cells: Sequence[Cell], lives: Lifetimes, outp
     return [*(buffer for buffer, end in ends.items() if buffer.start <= peak <= end), *inside.get(peak, ())]
 
 
+def _lodgers(ends: Mapping[Buffer, int], rooms: list[_Room]) -> list[Buffer]:
+    """The temporaries that XLA keeps where an output will be: the largest first, each in the smallest idle room."""
+    rooms = sorted(rooms, key=lambda room: room.bytes)
+    sizes, lodgers = [room.bytes for room in rooms], []
+    for buffer in sorted(ends, key=lambda buffer: -buffer.bytes):
+        times = _times(buffer.start, ends[buffer])
+        for room in itertools.islice(rooms, bisect.bisect_left(sizes, buffer.bytes), None):
+            if not room.busy & times:
+                room.busy |= times
+                lodgers.append(buffer)
+                break
+    return lodgers
+
+
+def _times(start: int, end: int) -> int:
+    return (2 << end) - (1 << start) if start <= end else 0
+
+
 def _inner_peak(cell: Cell) -> list[Buffer]:
     pairs = zip(cell.node.bodies, cell.bodies, strict=False)
-    peaks = (_alive_at_peak(body.region, cells, Lifetimes(body.region, cells), ()) for body, cells in pairs)
+    peaks = (_alive_at_peak(body.region, cells, Lifetimes(body.region, cells), []) for body, cells in pairs)
     return max(peaks, key=_size, default=[])
 
 

@@ -133,6 +133,13 @@ def cells_of(graph: Graph) -> Cells:
     return graph._cells
 
 
+def last_operation(cell: Cell) -> Cell:
+    """Of a fusion, the one that makes its result. Any other cell is its own."""
+    if cell.node.op != "fusion" or not cell.bodies:
+        return cell
+    return next((inner for inner in reversed(cell.bodies[0]) if inner.count and inner.node.op != "bitcast"), cell)
+
+
 def _is_plain_call(node: Node) -> bool:
     body: Body = node.bodies[0]
     results = body.region.results

@@ -171,7 +171,7 @@ def _name_arguments(call: Call) -> None:
 
 def _positional_names(fun: Callable[..., Any], count: int) -> list[str]:
     try:
-        parameters = list(inspect.signature(fun).parameters.values())
+        parameters = list(inspect.signature(frameworks.under_nnx_grad(fun)).parameters.values())
     except (TypeError, ValueError):
         parameters = []
     names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -26,8 +26,13 @@ from jaxloupe.tracing.shardings import ShardingPrefix, Slot
 @dataclasses.dataclass(frozen=True)
 class Capture:
     name: str
+    fixed: tuple[tuple[str, Any], ...]
+    """The function and the arguments that were not traced, by name: where captured arrays come from."""
     traced: jax.stages.Traced
     inputs: tuple[str, ...]
+    input_paths: tuple[Path, ...]
+    state_paths: frozenset[Path]
+    """Of the NNX variables that are not parameters."""
     outputs: tuple[str, ...]
     held: tuple[str, ...]
     origins: OriginReader
@@ -51,6 +56,10 @@ def capture(fun: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Capture:
         except Exception:
             continue  # Code that needs a concrete number can fail in any way at all.
     return _Attempt(call, flat, last, split_nnx).run()
+
+
+def _is_nnx_state(leaf: Leaf) -> bool:
+    return leaf.nnx_entry is not None and not isinstance(leaf.nnx_entry[1], frameworks.nnx().Param)
 
 
 class _Attempt:
@@ -100,8 +109,11 @@ class _Attempt:
         paths = {id(var): leaf.path for var, leaf in zip(invars[closed_over:], self._inputs, strict=True)}
         return Capture(
             name=call.name,
+            fixed=(("self", call.fun), *self._fixed_leaves()),
             traced=traced,
             inputs=(*(f"captured{i}" for i in range(closed_over)), *names),
+            input_paths=tuple(leaf.path for leaf in self._inputs),
+            state_paths=frozenset(leaf.path for leaf in self._inputs if _is_nnx_state(leaf)),
             outputs=tuple(self._outputs),
             held=self._held(),
             origins=OriginReader(paths, self._recorder.lookalikes()),
@@ -111,6 +123,11 @@ class _Attempt:
 
     def _is_donated(self, leaf: Leaf) -> bool:
         return self._call.arguments[leaf.tree].donated
+
+    def _fixed_leaves(self) -> Iterator[tuple[str, Any]]:
+        for leaf, traced in zip(self._flat.leaves, self._is_traced, strict=True):
+            if not traced:
+                yield leaf.name, leaf.value.value if isinstance(leaf.value, Static) else leaf.value
 
     def _held(self) -> tuple[str, ...]:
         def is_wrapper_setting(leaf: Leaf) -> bool:

@@ -42,7 +42,9 @@ class _Converter:
             nonlocal constant_count
             constant_count += 1
             types = (self._type_text(aval),)
-            return Port(region.add(Node("constant", "constant", types, name=f"const{constant_count - 1}", native=value)))
+            return Port(
+                region.add(Node("constant", "constant", types, name=f"const{constant_count - 1}", native=value))
+            )
 
         def operand(atom: Var | Literal) -> Operand:
             if not isinstance(atom, Literal):

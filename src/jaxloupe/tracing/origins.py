@@ -23,7 +23,8 @@ class OriginReader:
         self._input_paths = input_paths
         self._lookalikes = lookalikes
         self._origins: dict[tuple[Any, ...], Origin] = {}
-        self._frames: dict[tuple[CodeType, int], Frame] = {}
+        self.frames: dict[tuple[CodeType, int], Frame] = {}
+        """One frame object for each code object and bytecode offset that has been read."""
 
     def of(self, eqn: JaxprEqn, in_body: bool) -> Origin:
         source = (*stacks.source_of(eqn), in_body)
@@ -66,10 +67,10 @@ class OriginReader:
             if code is run_inside.__code__:
                 stack.append(None)
             elif not is_hidden(code.co_filename):
-                if position not in self._frames:
+                if position not in self.frames:
                     line = stacks.line_number(*position)
-                    self._frames[position] = frame_at(code.co_filename, line, code.co_qualname)
-                stack.append(self._frames[position])
+                    self.frames[position] = frame_at(code.co_filename, line, code.co_qualname)
+                stack.append(self.frames[position])
         return tuple(stack)
 
     def _anchor(self, source: Var | Path) -> Anchor:

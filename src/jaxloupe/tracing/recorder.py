@@ -43,7 +43,7 @@ class CallTag(stacks.Tag):
     """For each input of a body, the caller's variable or the path of a captured array."""
 
 
-def _contents(tree: object) -> list[tuple[Path, Any]]:
+def contents_of(tree: object) -> list[tuple[Path, Any]]:
     """The modules and arrays in a pytree or an NNX graph, itself included."""
     try:
         return list(_walk(tree))
@@ -91,7 +91,7 @@ class Recorder:
 
     def name_argument(self, name: str, tree: object) -> None:
         modules: dict[Path, object] = {}
-        for inner, value in sorted(_contents(tree), key=lambda entry: not _is_layer(entry[1])):
+        for inner, value in sorted(contents_of(tree), key=lambda entry: not _is_layer(entry[1])):
             path = frameworks.without_wrapper_fields((name, *inner))
             if _is_layer(value):
                 ref = ModuleRef(path, (), name, class_name=type(value).__name__)
@@ -113,7 +113,7 @@ class Recorder:
         return self._tags[id(module)][1] if id(module) in self._tags else None
 
     def _meet(self, module: object) -> None:
-        contents = _contents(module)
+        contents = contents_of(module)
         array_path, array = next(
             ((p, v) for p, v in contents if not isinstance(v, frameworks.module_types())), ((), None)
         )
@@ -160,7 +160,7 @@ class Recorder:
                     self._name_arrays_in(name, value)
 
     def _name_arrays_in(self, name: str, value: object) -> None:
-        for path, array in _contents(value):
+        for path, array in contents_of(value):
             if not isinstance(array, jax.core.Tracer):
                 self._captured.setdefault(id(array), (array, (name, *path)))
 

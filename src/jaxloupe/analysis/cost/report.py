@@ -6,10 +6,11 @@ import dataclasses
 
 from jax.extend.core import JaxprEqn
 
+from jaxloupe.analysis.cost.folded import folded_cells
 from jaxloupe.analysis.cost.nodes import Cost, NodeCosts, total
 from jaxloupe.analysis.grouping import By, check_by, rows_by
 from jaxloupe.analysis.liveness import live_cells
-from jaxloupe.graph.cells import Cell, cells_of
+from jaxloupe.graph.cells import Cell, cells_of, last_operation
 from jaxloupe.graph.model import Graph, main_region
 from jaxloupe.table import Table
 
@@ -27,7 +28,7 @@ def cell_costs(graph: Graph, platform: str) -> dict[Cell, Cost]:
     """For each operation, without what is inside it, over all the times that it runs."""
     cells, nodes = cells_of(graph), NodeCosts(main_region(graph), platform)
     is_jaxpr = any(isinstance(cell.node.native, JaxprEqn) for cell in cells.top)
-    live = live_cells(cells) if is_jaxpr else set(cells.all)
+    live = live_cells(cells) - folded_cells(cells) if is_jaxpr else set(cells.all)
     costs: dict[Cell, Cost] = {}
     pending = [(cells.top, 1, frozenset[str]())]
     while pending:
@@ -45,6 +46,10 @@ def cell_costs(graph: Graph, platform: str) -> dict[Cell, Cost]:
                 counts, inner_doubts = nodes.runs[node]
                 pairs = zip(cell.bodies, counts, strict=True)
                 pending += [(inside, own_runs * count, doubts | inner_doubts) for inside, count in pairs]
+    # An open fusion is only a frame in a picture, so its traffic goes to the operation that writes its result.
+    for cell in costs:
+        if cell.node.op == "fusion" and (last := last_operation(cell)) is not cell:
+            costs[last], costs[cell] = costs[last]._replace(bytes=costs[cell].bytes), costs[cell]._replace(bytes=0)
     return costs
 
 

@@ -87,7 +87,9 @@ def _convolution(op: Op) -> int:
 def _hits(start: int, stride: int, steps: int, spacing: int, last: int) -> int:
     """How many of a tap's positions fall on data, which lies at 0, `spacing`, ... `last`."""
     inside = range(max(0, -(start // stride)), min(steps, (last - start) // stride + 1))
-    return sum(len(inside[i::spacing]) for i, step in enumerate(inside[:spacing]) if (start + step * stride) % spacing == 0)
+    return sum(
+        len(inside[i::spacing]) for i, step in enumerate(inside[:spacing]) if (start + step * stride) % spacing == 0
+    )
 
 
 def _fft(op: Op) -> float:
@@ -138,6 +140,13 @@ def _scattered(op: Op) -> int:
     return 3 * op.inputs[-1].bytes + op.inputs[-2].bytes
 
 
+ELEMENTWISE = frozenset(
+    "abs add add_any and atan atan2 bitcast_convert_type cbrt ceil clamp clz complex conj cos div eq eq_to erf exp "
+    "expm1 floor ge gt imag is_finite le le_to log log1p log2 lt lt_to max min mul mulhi ne neg not or "
+    "population_count pow real reduce_precision rem round rsqrt select_if_vmap shift_left shift_right_arithmetic "
+    "shift_right_logical sign sin sqrt square sub tan tanh xor".split()
+)
+
 _TABLE: dict[str, Rule] = {
     # These only give a value another name, shape or place in the program.
     "after_all axis_index create_token create_linear dce_sink empty empty2 expand_dims free_ref freeze from_edtype "
@@ -156,10 +165,7 @@ _TABLE: dict[str, Rule] = {
         lambda op: op.inputs[-1].size * op.body_flops, _scattered
     ),
     # Elementwise.
-    "abs add add_any and atan atan2 bitcast_convert_type cbrt ceil clamp clz complex conj cos div eq eq_to erf exp "
-    "expm1 floor ge gt imag is_finite le le_to log log1p log2 lt lt_to max min mul mulhi ne neg not or "
-    "population_count pow real reduce_precision rem round rsqrt select_if_vmap shift_left shift_right_arithmetic "
-    "shift_right_logical sign sin sqrt square sub tan tanh xor": Rule(_each(1)),
+    **dict.fromkeys(ELEMENTWISE, Rule(_each(1))),
     "acospi asinpi atan2pi atanpi cospi exp2m1 fma fmuladd log2p1 sinpi tanpi": Rule(_each(2)),
     **{name: Rule(_each(count)) for name, count in OPERATIONS_PER_ELEMENT.items()},
     "igammac igamma_grad_a": Rule(_each(OPERATIONS_PER_ELEMENT["igamma"])),

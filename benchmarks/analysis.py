@@ -1,0 +1,77 @@
+"""`cost` and `lint` as multiples of the trace, and `memory` against XLA's total. Exits with 1 on a miss."""
+
+import sys
+import warnings
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import programs
+from timing import Report, seconds
+
+import jaxloupe as jl
+
+ROUNDS = 3
+
+
+def chain(length):
+    def iterate(x):
+        for _ in range(length // 2):
+            x = jnp.sin(x) * 2
+        return x
+
+    return iterate, (jnp.ones(4),)
+
+
+def against_trace(fun, args, question):
+    """The best times of a cold trace, and of the first question put to it."""
+    rounds = []
+    for _ in range(ROUNDS):
+        jax.clear_caches()
+        traced = []
+        tracing = seconds(lambda traced=traced: traced.append(jl.trace(fun, *args)))
+        rounds.append((tracing, seconds(question, traced[0])))
+    return map(min, zip(*rounds, strict=True))
+
+
+def speed():
+    report = Report("Program", "Trace", "`cost`", "`lint`", "Target")
+    cases = {name: build() for name, build in programs.ALL.items()}
+    cases |= {f"{length:,} equations": chain(length) for length in (10_000, 100_000)}
+    for name, (fun, args) in cases.items():
+        times = [list(against_trace(fun, args, question)) for question in (jl.Program.cost, jl.Program.lint)]
+        cells = [f"{ours:.2f} s, {ours / tracing:.2f}×" for tracing, ours in times]
+        met = all(ours <= 1.5 * tracing for tracing, ours in times)
+        report.row(name, f"{times[0][0]:.2f} s", *cells, "1.5×", met=met)
+    return report.exit_status()
+
+
+def allocated(jitted, args):
+    found = jitted.lower(*args).compile().compiled.memory_analysis()
+    return (
+        found.argument_size_in_bytes + found.output_size_in_bytes + found.temp_size_in_bytes - found.alias_size_in_bytes
+    )
+
+
+def memory():
+    warnings.filterwarnings("ignore", "Some donated buffers")  # The tokens have no output to go to.
+    report = Report("Train step", "XLA allocates", "`memory`", "Error", "Target")
+    for name, options, donate in [
+        ("32 tokens", {}, "none"),
+        ("32 tokens, remat", {"remat": True}, "none"),
+        ("32 tokens, donated", {}, "all"),
+        ("512 tokens", {"tokens": 512}, "none"),
+        ("512 tokens, remat", {"tokens": 512, "remat": True}, "none"),
+    ]:
+        fun, args = programs.training(**options)
+        jitted = eqx.filter_jit(fun, donate=donate)
+        theirs, ours = allocated(jitted, args), sum(row.bytes for row in jl.trace(jitted, *args).memory())
+        error = ours / theirs - 1
+        report.row(
+            name, f"{theirs / 1e6:.1f} MB", f"{ours / 1e6:.1f} MB", f"{error:+.2%}", "15%", met=abs(error) <= 0.15
+        )
+    return report.exit_status()
+
+
+if __name__ == "__main__":
+    sys.exit(memory() if "--memory" in sys.argv else speed() | memory())

@@ -1,0 +1,95 @@
+"""The arrays that a function can reach without its arguments, under the names that its code has for them."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import itertools
+import types
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxloupe._compat import frameworks
+from jaxloupe._compat.jits import jit_settings
+from jaxloupe.tracing.frames import is_users
+from jaxloupe.tracing.recorder import contents_of
+
+_MAX_VISITS = 20_000
+
+
+def reachable_arrays(roots: Iterable[tuple[str, object]]) -> list[tuple[str, Any]]:
+    """Nearest first. It reads stored values only, so no property of the user's runs."""
+    found, seen = [], dict[int, object]()
+    pending = deque(roots)
+    while pending and len(seen) < _MAX_VISITS:
+        name, value = pending.popleft()
+        if id(value) in seen or isinstance(value, str | bytes | int | float | type | jax.core.Tracer):
+            continue
+        seen[id(value)] = value
+        if isinstance(value, jax.Array | np.ndarray):
+            found.append((name, value))
+        else:
+            pending += itertools.islice(_parts(name, value), _MAX_VISITS)
+    return found
+
+
+def _parts(name: str, value: Any) -> Iterator[tuple[str, object]]:
+    if settings := jit_settings(value):
+        yield name, settings.fun
+    elif partial := frameworks.as_partial(value):
+        fun, args, kwargs = partial
+        names = fun.__code__.co_varnames[: fun.__code__.co_argcount] if inspect.isfunction(fun) else ()
+        yield from ((names[i] if i < len(names) else f"{name}.args[{i}]", arg) for i, arg in enumerate(args))
+        yield from (*kwargs.items(), (name, fun))
+    elif inspect.isfunction(value):
+        yield from _variables(name, value)
+    elif isinstance(value, dict):
+        yield from ((f"{name}[{key!r}]", item) for key, item in value.items() if isinstance(key, str | int))
+    elif type(value) in (list, tuple):
+        yield from ((f"{name}[{i}]", item) for i, item in enumerate(value))
+    elif not isinstance(value, types.ModuleType):
+        yield from ((name + "".join(path), inner) for path, inner in contents_of(value))
+        stored = inspect.getattr_static(value, "__dict__", None) and vars(value)
+        for key, item in (stored or {}).items():
+            if callable(value) or _is_users_class(type(value)):
+                yield name if key.startswith("_") and callable(item) else f"{name}.{key}", item
+        if _is_users_class(type(value)):
+            yield from ((name, method) for method in vars(type(value)).values() if inspect.isfunction(method))
+
+
+def _is_users_class(cls: type) -> bool:
+    try:
+        return cls is types.SimpleNamespace or is_users(inspect.getfile(cls))
+    except (OSError, TypeError):
+        return cls.__module__ == "__main__"
+
+
+def _variables(name: str, fun: types.FunctionType) -> Iterator[tuple[str, object]]:
+    code, closed = fun.__code__, {}
+    for variable, cell in zip(code.co_freevars, fun.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # It has no value yet.
+            closed[variable] = cell.cell_contents
+    if not is_users(code.co_filename):  # A transformation, such as `grad`.
+        yield from ((name, value) for value in closed.values() if callable(value))
+        return
+    yield from closed.items()
+    yield from zip(reversed(code.co_varnames[: code.co_argcount]), reversed(fun.__defaults__ or ()), strict=False)
+    yield from (fun.__kwdefaults__ or {}).items()
+    used = list(dict.fromkeys(_names_in(code)))
+    for variable in used:
+        value = fun.__globals__.get(variable)
+        if not isinstance(value, types.ModuleType):
+            yield variable, value
+        elif is_users(vars(value).get("__file__") or "<frozen >"):
+            yield from ((f"{variable}.{key}", vars(value).get(key)) for key in used)
+
+
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            yield from _names_in(inner)

@@ -1,0 +1,39 @@
+"""The table of all rules' findings."""
+
+from __future__ import annotations
+
+import dataclasses
+import numbers
+
+from jaxloupe.analysis.lint.arguments import unused_arguments
+from jaxloupe.analysis.lint.callbacks import callbacks_in_loops
+from jaxloupe.analysis.lint.constants import large_constants
+from jaxloupe.analysis.lint.loops import unrolled_loops
+from jaxloupe.analysis.lint.upcasts import upcasts
+from jaxloupe.graph.cells import cells_of
+from jaxloupe.graph.model import Graph
+from jaxloupe.table import Table
+from jaxloupe.tracing.capture import Capture
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    rule: str
+    line: str
+    message: str
+
+
+def lint_table(capture: Capture, graph: Graph, max_constant_bytes: float) -> Table[Finding]:
+    if isinstance(max_constant_bytes, bool) or not isinstance(max_constant_bytes, numbers.Real):
+        raise TypeError(f"max_constant_bytes must be a number of bytes, not {max_constant_bytes!r}.")
+    cells = cells_of(graph)
+    rules = {
+        "unrolled-loop": unrolled_loops(cells, capture.origins.frames),
+        "callback-in-loop": callbacks_in_loops(cells),
+        "large-constant": large_constants(cells, capture.fixed, max_constant_bytes),
+        "upcast": upcasts(cells),
+        "unused-argument": unused_arguments(cells, capture),
+    }
+    return Table(
+        Finding, dict.fromkeys(Finding(rule, *found) for rule, findings in rules.items() for found in findings)
+    )

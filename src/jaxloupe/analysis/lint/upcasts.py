@@ -1,0 +1,110 @@
+"""`upcast`: a narrow float that is promoted because it meets a wider one.
+
+JAX writes the same `convert_element_type` for a promotion, an `astype` and its own accumulation. In a promotion, the
+call that converts also combines the result with a value that was wide already, and returns something wide.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from jax.extend.core import JaxprEqn, Literal
+
+from jaxloupe._compat import jaxprs, stacks
+from jaxloupe.analysis.grouping import line_text
+from jaxloupe.analysis.shapes import NO_DATA, Shape, shape_of
+from jaxloupe.graph.cells import Cell, Cells
+from jaxloupe.tracing.frames import is_hidden
+
+_CONVERT = "convert_element_type"
+_RESHAPES = frozenset(["broadcast_in_dim", "expand_dims", "reshape", "squeeze", "transpose"])
+
+
+def upcasts(cells: Cells) -> Iterator[tuple[str, str]]:
+    # What was widened, on purpose or by a promotion that is reported, goes on to promote all that it meets.
+    widened: set[Cell] = set()
+    findings: dict[str, str] = {}
+    for cell in cells.all:
+        if cell.origin.backward or not cell.wires:
+            continue
+        if cell.count and not cell.bodies and _float(cell).bits:
+            result, operands = _float(cell), [_float(wire.cell, wire.result) for wire in cell.wires]
+            if cell.node.op == _CONVERT and operands[0].bits > result.bits:
+                continue
+            if (widened or cell.node.op == "dot_general") and (message := _promotion(cell, widened)):
+                findings.setdefault(line_text(cell.origin), message)
+            if any(0 < operand.bits < result.bits for operand in operands):
+                widened.add(cell)
+        if any(wire.cell in widened and _float(wire.cell, wire.result).bits for wire in cell.wires):
+            widened.add(cell)
+    yield from findings.items()
+
+
+def _float(cell: Cell, result: int = 0) -> Shape:
+    shape = shape_of(cell.node.types[result]) if cell.node.types else NO_DATA
+    return shape if shape.dtype.startswith(("f", "bf")) else NO_DATA
+
+
+def _promotion(cell: Cell, widened: set[Cell]) -> str | None:
+    eqn, result = cell.node.native, _float(cell)
+    if not isinstance(eqn, JaxprEqn) or len(eqn.invars) < 2 or (cell.node.op == "add" and not result.dims):
+        return None  # A total is best kept wide.
+    narrow: list[Shape] = []
+    literals = (atom for atom in eqn.invars if isinstance(atom, Literal) and not getattr(atom.aval, "shape", ()))
+    dtypes = (shape_of(jaxprs.type_text(literal.aval)).dtype for literal in literals)
+    wide = [f"a scalar of dtype {dtype}" for dtype in dtypes if dtype == result.dtype]
+    for wire in cell.wires:
+        given = _float(wire.cell, wire.result)
+        if 0 < given.bits < result.bits:
+            narrow.append(given)  # A product takes mixed operands as they are.
+        elif given.bits and wire.cell not in widened:
+            wide.append(f"{wire.cell.node.name or 'a value'} of type {wire.cell.node.types[wire.result]}")
+        elif given.bits and (before := _converted_for(cell, wire.cell)):
+            narrow.append(before)
+    wide += [f"a value of dtype {shape.dtype}" for shape in narrow if shape.dtype != narrow[0].dtype]
+    frames = cell.origin.frames
+    is_users_own = bool(frames) and frames[-1].is_user
+    if not (narrow and wide and (is_users_own or cell.node.op == "dot_general") and _stays_wide(cell)):
+        return None
+    return (
+        f"{narrow[0].dtype}[{','.join(map(str, narrow[0].dims))}] is promoted to {result.dtype} because"
+        f" {cell.node.op} combines it with {wide[0]}. Cast that to {narrow[0].dtype}, or use a Python number for a"
+        " scalar. If you mean it, say so with astype."
+    )
+
+
+def _converted_for(cell: Cell, operand: Cell) -> Shape | None:
+    """The narrow value that `cell`'s own call made this operand from."""
+    while operand.node.op in _RESHAPES and operand.wires:
+        operand = operand.wires[0].cell
+    eqn = operand.node.native
+    if operand.node.op != _CONVERT or not isinstance(eqn, JaxprEqn) or getattr(eqn.invars[0].aval, "weak_type", False):
+        return None
+    before = next((_float(wire.cell, wire.result) for wire in operand.wires), NO_DATA)
+    return before if 0 < before.bits < _float(operand).bits and _call_of(operand) == _call_of(cell) else None
+
+
+def _stays_wide(start: Cell) -> bool:
+    call, bits = _call_of(start), _float(start).bits
+    pending, seen = [start], {start}
+    while pending:
+        cell = pending.pop()
+        if not cell.users or any(_call_of(user) != call for user in cell.users):
+            return True
+        wide = [user for user in cell.users if user not in seen and _float(user).bits >= bits]
+        seen.update(wide)
+        pending += wide
+    return False
+
+
+def _call_of(cell: Cell | None) -> Any:
+    """The bytecode position at which code outside JAX called into it."""
+    while cell is not None:
+        if isinstance(eqn := cell.node.native, JaxprEqn) and cell.count:
+            positions = stacks.code_positions(stacks.source_of(eqn)[0])
+            outside = [position for position in positions if not is_hidden(position[0].co_filename)]
+            if outside and (cell.caller is None or cell.node.origin.frames):
+                return outside[-1]
+        cell = cell.caller
+    return None
