@@ -37,7 +37,7 @@ def run(body, x, y):
     return values[-1]
 
 
-def apply(statement, a, b):
+def apply(statement, a, b, run=run):
     kind = statement.kind
 
     def block(a, b):

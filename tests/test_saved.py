@@ -52,10 +52,12 @@ def test_a_dump_keeps_its_lines_scopes_and_passes(dump, pattern):
 
 def test_text_and_proto_are_the_same_module(dump):
     from_text, from_proto = jl.load_hlo(dump(MODULES[1])), jl.load_hlo(dump(MODULES[2]))
-    # XLA prints the computations of the two in different orders.
-    listings = from_text.text(source=True), from_proto.text("optimized", source=True)
-    first, second = (sorted(map(str.split, listing.split("\n\n"))) for listing in listings)
-    assert first == second
+
+    def operations(program, stage):
+        found = (pair for pair in executed(program, stage) if pair[0].op != "get-tuple-element")  # Text abridges these.
+        return sorted((node.op, node.types, node.attributes, str(origin.line)) for node, origin in found)
+
+    assert operations(from_text, None) == operations(from_proto, "optimized")
     assert re.search(r"tanh\(.*// model.py:5", from_text.text(source=True))
 
 

@@ -3,9 +3,12 @@
 The names below are the public ones. Submodules are free to change.
 """
 
-from jaxloupe.errors import JaxloupeError
+from jaxloupe.analysis.nans.find import find_nan
+from jaxloupe.analysis.nans.report import NanReport
+from jaxloupe.analysis.retraces.watch import Retrace, watch_retraces
+from jaxloupe.errors import JaxloupeError, RetraceWarning
 from jaxloupe.graph.model import Graph
-from jaxloupe.program import Program, load_hlo, show, trace
+from jaxloupe.program import Program, assert_same_program, load_hlo, show, trace
 from jaxloupe.pytree.cast import tree_cast
 from jaxloupe.pytree.concatenate import tree_concatenate
 from jaxloupe.pytree.diff import tree_diff
@@ -21,11 +24,16 @@ __all__ = [
     "Graph",
     "Groups",
     "JaxloupeError",
+    "NanReport",
     "Picture",
     "Program",
+    "Retrace",
+    "RetraceWarning",
     "Table",
+    "assert_same_program",
     "dump_hlo_graph",
     "dump_jaxpr",
+    "find_nan",
     "load_hlo",
     "show",
     "static",
@@ -38,5 +46,6 @@ __all__ = [
     "tree_stack",
     "tree_take",
     "tree_unstack",
+    "watch_retraces",
     "write_graph",
 ]

@@ -5,6 +5,10 @@ class JaxloupeError(Exception):
     """Something jaxloupe was asked for could not be done. The message says why."""
 
 
+class RetraceWarning(UserWarning):
+    """A function under `watch_retraces` was traced again. The message says why."""
+
+
 class WriteError(JaxloupeError, OSError):
     """A file could not be written."""
 

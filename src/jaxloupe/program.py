@@ -16,6 +16,7 @@ from jaxloupe.analysis.grouping import By, check_by
 from jaxloupe.analysis.kernels import Kernel, kernel_table
 from jaxloupe.analysis.lint.report import Finding, lint_table
 from jaxloupe.analysis.memory import MemoryRow, memory_table
+from jaxloupe.analysis.sameness.report import Edit, EditMarks, edit_table, fingerprint
 from jaxloupe.errors import JaxloupeError
 from jaxloupe.graph.cells import cells_of
 from jaxloupe.graph.folding.fit import Folder
@@ -24,7 +25,7 @@ from jaxloupe.graph.model import Graph
 from jaxloupe.render.page import DEFAULT_BUDGET, checked_budget, fitted_page
 from jaxloupe.render.picture import Picture
 from jaxloupe.table import Table
-from jaxloupe.tracing.capture import Capture, capture
+from jaxloupe.tracing.capture import capture
 from jaxloupe.tracing.saved import SavedStages
 from jaxloupe.tracing.stages import Platform, Stage, Stages
 
@@ -82,6 +83,7 @@ class Program:
         max_nodes: int = DEFAULT_BUDGET,
         focus: str | Callable[..., Any] | None = None,
         color: Color | None = None,
+        against: Program | None = None,
     ) -> Picture:
         """A picture of a stage, folded by your functions, modules, scopes and loops until it fits.
 
@@ -92,6 +94,7 @@ class Program:
                 `"blocks[2].mlp"`, a module class, a scope, or `"file.py:12"`.
             color: Shade the nodes by `"dtype"`, by their number of `"ops"`, or by `"flops"` or `"bytes"` as `cost`
                 counts them.
+            against: An earlier version. The edits that `against.diff(self)` lists are marked, and opened first.
 
         Examples:
             >>> def iterate(w, x):
@@ -103,11 +106,17 @@ class Program:
         """
         budget, stages = checked_budget(max_nodes), self._stages
         is_saved = isinstance(stages, SavedStages)
-        if isinstance(stages, SavedStages) and stages.dot_text and (stage, focus, color) == (None, None, None):
+        if isinstance(stages, SavedStages) and stages.dot_text and (stage, focus, color, against) == (None,) * 4:
             return Picture(stages.dot_text, stages.name)
         graph = self.graph(stage)
-        shading = None if color is None else shading_for(color, graph, self._platform)
-        folder = Folder(cells_of(graph), focus_name(focus), shading)
+        if against is None:
+            shading = None if color is None else shading_for(color, graph, self._platform)
+            folder = Folder(cells_of(graph), focus_name(focus), shading)
+        elif color is not None or stage not in (None, "jaxpr"):
+            raise ValueError("against= colours the 'jaxpr' stage by its edits, so it takes no other stage or color=.")
+        else:
+            edits = EditMarks(_traced(against, "against="), _traced(self, "against="))
+            folder = Folder(cells_of(graph), focus_name(focus), edits, edits.marks)
         # The files that a saved module names are another run's, or another person's.
         return Picture(fitted_page(folder, budget), folder.title, has_source_files=not is_saved)
 
@@ -162,12 +171,33 @@ class Program:
             >>> [row.rule for row in jl.trace(lambda x, y: x + 1, 1.0, 2.0).lint()]
             ['unused-argument']
         """
-        return lint_table(self._capture("lint"), self.graph("jaxpr"), max_constant_bytes)
+        return lint_table(_traced(self, "lint").capture, self.graph("jaxpr"), max_constant_bytes)
 
-    def _capture(self, job: str) -> Capture:
-        if isinstance(self._stages, SavedStages):
-            raise JaxloupeError(f"{job} reads the Jaxpr, and a saved module has none. Use `trace` on the function.")
-        return self._stages.capture
+    def fingerprint(self) -> str:
+        """Text that is equal for equal computations, in every process that has the same version of JAX.
+
+        It sees operations, wiring, types, parameters, nested bodies, the order of effects, the values of constants,
+        and callbacks and custom derivative rules. It ignores names, source positions, scopes, `jit` boundaries and
+        the order of independent statements.
+
+        Examples:
+            >>> jl.trace(lambda x: x + 1, 1.0).fingerprint() == jl.trace(lambda y: y + 1, 2.0).fingerprint()
+            True
+        """
+        return fingerprint(_traced(self, "fingerprint"))
+
+    def diff(self, other: Program) -> Table[Edit]:
+        """The edits that turn this program into `other`. It is empty exactly if their fingerprints are equal.
+
+        Rows are in the program's order, and have a `kind` (`"added"`, `"removed"` or `"changed"`), an `op`, a `line`
+        and a `detail`.
+
+        Examples:
+            >>> (edit,) = jl.trace(lambda x: x * 2, 1.0).diff(jl.trace(lambda x: x * 3, 1.0))
+            >>> edit.kind, edit.op, edit.detail
+            ('changed', 'mul', 'operand 1: 2.0 -> 3.0')
+        """
+        return edit_table(_traced(self, "diff"), _traced(other, "diff"))
 
     @property
     def _platform(self) -> str:
@@ -190,6 +220,27 @@ class Program:
     def __repr__(self) -> str:
         platform = f" for {self._stages.platform}" if self._stages.platform else ""
         return f"<Program {self._stages.name}{platform}>"
+
+
+def _traced(program: object, job: str) -> Stages:
+    if not isinstance(program, Program):
+        raise TypeError(f"{job} takes a Program, not a {type(program).__name__}. Make one with `trace(fun, *args)`.")
+    if isinstance(program._stages, SavedStages):
+        raise JaxloupeError(f"{job} reads the Jaxpr, and a saved module has none. Use `trace` on the function.")
+    return program._stages
+
+
+def assert_same_program(a: Program, b: Program) -> None:
+    """Raises an `AssertionError` that lists the edits, unless the two are the same computation.
+
+    Examples:
+        >>> import jax
+        >>> jl.assert_same_program(jl.trace(jnp.sin, 1.0), jl.trace(lambda x: jax.jit(jnp.sin)(x), 1.0))
+    """
+    __tracebackhide__ = True  # pytest then points at the caller.
+    edits = edit_table(_traced(a, "assert_same_program"), _traced(b, "assert_same_program"))
+    if edits:
+        raise AssertionError(f"The programs differ:\n{edits!r}")
 
 
 def trace(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Program:

@@ -46,6 +46,20 @@ def nnx_split(nodes: object) -> tuple[Any, Any]:
     return nnx().split(nodes, graph=True)
 
 
+def nnx_split_arguments(arguments: Any) -> tuple[Any, Any]:
+    """A pytree's NNX objects as one graph definition, and the rest of it beside their state."""
+    leaves, treedef = jax.tree.flatten(arguments, lambda node: isinstance(node, nnx_types()))
+    nodes = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, nnx_types())}
+    graphdef, state = nnx_split(nodes)
+    return (treedef, graphdef), ({i: leaf for i, leaf in enumerate(leaves) if i not in nodes}, state)
+
+
+def nnx_merge_arguments(definition: Any, parts: Any) -> Any:
+    (treedef, graphdef), (others, state) = definition, parts
+    leaves = others | nnx().merge(graphdef, state)
+    return treedef.unflatten([leaves[i] for i in range(len(leaves))])
+
+
 def nnx_walk(module: object) -> Iterator[tuple[tuple[Any, ...], Any]]:
     return nnx().iter_graph(module, graph=True)
 
@@ -77,6 +91,13 @@ def under_nnx_grad(fun: Callable[..., Any]) -> Callable[..., Any]:
     while inspect.isfunction(fun) and fun.__name__ == "grad_wrapper" and "f" in fun.__code__.co_freevars:
         fun = inspect.getclosurevars(fun).nonlocals["f"]
     return fun
+
+
+def closed_over(fun: types.FunctionType) -> tuple[Any, ...]:
+    """Without the call stack that the callback of `eqx.error_if` keeps for its message."""
+    is_equinox = fun.__globals__.get("__name__") == "equinox._errors"
+    cells = zip(fun.__code__.co_freevars, fun.__closure__ or (), strict=True)
+    return tuple(cell.cell_contents for name, cell in cells if not (is_equinox and name == "stack"))
 
 
 def _jit_partial(fun: Any) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:

@@ -45,6 +45,10 @@ def _jaxprs_in(role: str, value: object) -> Iterator[tuple[str, AnyJaxpr]]:
                 yield from _jaxprs_in(field, item)
 
 
+def has_jaxpr(parameter: object) -> bool:
+    return any(_jaxprs_in("", parameter))
+
+
 # Their one body takes the equation's operands in order. Others may have as many inputs by chance.
 _PLAIN_CALLS = frozenset({
     "call", "checkpoint", "closed_call", "core_call", "custom_jvp_call", "custom_vjp_call",
@@ -116,6 +120,13 @@ def scan_operand_counts(params: Mapping[str, Any]) -> tuple[int, int]:
     return params["num_consts"], params["num_carry"]
 
 
+def loop_operand_counts(eqn: JaxprEqn) -> tuple[int, int]:
+    """Likewise, for a scan or a while loop."""
+    if eqn.primitive.name == "scan":
+        return scan_operand_counts(eqn.params)
+    return eqn.params["cond_nconsts"] + eqn.params["body_nconsts"], len(eqn.outvars)
+
+
 def body_repeats(eqn: JaxprEqn) -> Sequence[Any] | None:
     """The lengths over which a scan, a map over devices or a Pallas grid runs its body. Some may not be ints."""
     params = eqn.params
@@ -170,7 +181,7 @@ def with_source_info(jaxpr: AnyJaxpr, source_info_of: Callable[[JaxprEqn], Any])
 
     def copy(value: Any) -> Any:
         if isinstance(value, tuple | list):
-            if not any(_jaxprs_in("", value)):
+            if not has_jaxpr(value):
                 return value
             items = [copy(item) for item in value]
             return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)

@@ -21,6 +21,8 @@ class JitSettings:
 
     library: Literal["jax", "equinox", "nnx"]
     fun: Callable[..., Any]
+    traced_fun: Callable[..., Any]
+    """What JAX traces: `fun`, or the library's wrapper of it."""
     options: dict[str, Any]
     static: frozenset[int | str] = frozenset()
     donates: Callable[[int | str | None], bool] = lambda where: False
@@ -36,6 +38,7 @@ def jit_settings(fun: Any) -> JitSettings | None:
         return JitSettings(
             "equinox",
             hashable_combine(fun._dynamic_fun, fun._static_fun),
+            fun._cached._fun,
             _passed_on(fun._cached._jit_info),
             donates=lambda where: fun.donate_first if where == 0 else fun.donate_rest,
             quiet_donation=fun.filter_warning,
@@ -45,7 +48,7 @@ def jit_settings(fun: Any) -> JitSettings | None:
         return _from_jit_info(
             "jax",
             fun._fun,
-            info,
+            fun,
             _shardings(info.in_shardings_treedef, info.in_shardings_leaves, info.in_layouts_leaves),
             _shardings(info.out_shardings_treedef, info.out_shardings_leaves, info.out_layouts_leaves),
         )
@@ -55,7 +58,7 @@ def jit_settings(fun: Any) -> JitSettings | None:
         if isinstance(in_shardings, tuple | list):
             # NNX has put None in the places of static arguments; jax.jit leaves those out.
             in_shardings = tuple(s for i, s in enumerate(in_shardings) if i not in info.static_argnums)
-        return _from_jit_info("nnx", fun.fun, info, in_shardings, fun.out_shardings)
+        return _from_jit_info("nnx", fun.fun, fun.jitted_fn, in_shardings, fun.out_shardings)
     return None
 
 
@@ -63,11 +66,14 @@ _JitFunction: Any = type(jax.jit(abs))
 
 
 def _from_jit_info(
-    library: Literal["jax", "nnx"], fun: Any, info: Any, in_shardings: Any, out_shardings: Any
+    library: Literal["jax", "nnx"], fun: Any, jitted: Any, in_shardings: Any, out_shardings: Any
 ) -> JitSettings:
+    info = jitted._jit_info
     donated = {*info.donate_argnums, *info.donate_argnames}
     static = frozenset({*info.static_argnums, *info.static_argnames})
-    return JitSettings(library, fun, _passed_on(info), static, donated.__contains__, in_shardings, out_shardings)
+    return JitSettings(
+        library, fun, jitted._fun, _passed_on(info), static, donated.__contains__, in_shardings, out_shardings
+    )
 
 
 def _passed_on(info: Any) -> dict[str, Any]:

@@ -7,13 +7,11 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Literal, NamedTuple, TypeVar, get_args
 
-from jaxloupe.graph.origin import Origin
+from jaxloupe.graph.origin import NO_LINE, Origin
 from jaxloupe.tracing.stages import check_choice
 
 By = Literal["line", "function", "module", "primitive"]
 T = TypeVar("T")
-
-NO_LINE = "(no line)"
 
 
 class _Name(NamedTuple):

@@ -100,6 +100,7 @@ class Origin:
 
 
 NOWHERE = Origin()
+NO_LINE = "(no line)"
 
 
 def lines_of(origin: Origin, callers: Sequence[Frame]) -> Sequence[Frame]:

@@ -35,6 +35,7 @@ NEIGHBOUR = Paint("#ffffff", "#9aa5b1")
 BOXES = (Paint("#f8f9fb", "#b8c1ca"), Paint("#eef1f5", "#b8c1ca"))
 BACKWARD_BOXES = (Paint("#fef7f3", "#dfb299"), Paint("#fbeee6", "#dfb299"))
 CATEGORIES = (INPUT, OUTPUT, FOLDED, Paint("#f9d2b9", "#d55e00"), CALL, QUIET, REDUCTION, HEAVY)
+ADDED, CHANGED, REMOVED = Paint("#c9f0d8", "#12834a"), Paint("#ffe9a8", "#a87400"), Paint("#fbd5d5", "#c23030")
 RAMP = tuple(Paint(fill, "#b3702a") for fill in ("#fff9ea", "#feefc6", "#fedf9c", "#fcc679", "#faa760"))
 
 # Each set has the Jaxpr's names, then HLO's.

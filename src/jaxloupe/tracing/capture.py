@@ -11,10 +11,12 @@ import jax
 from jax.tree_util import SequenceKey
 
 from jaxloupe._compat import frameworks, jits
-from jaxloupe._compat.jaxprs import opened
+from jaxloupe._compat.jaxprs import definition_of, opened
 from jaxloupe._compat.lowering import LoweringConfig
-from jaxloupe.graph.origin import Path
+from jaxloupe.graph.origin import NO_LINE, Path
 from jaxloupe.tracing.call import Call, Static, resolve_call
+from jaxloupe.tracing.constants import digests_of_writable_constants
+from jaxloupe.tracing.frames import frame_at
 from jaxloupe.tracing.holding import PYTHON_NUMBERS, attempts, is_array
 from jaxloupe.tracing.interception import call_method, recording
 from jaxloupe.tracing.leaves import FlatTrees, Leaf
@@ -35,13 +37,18 @@ class Capture:
     """Of the NNX variables that are not parameters."""
     outputs: tuple[str, ...]
     held: tuple[str, ...]
+    constant_digests: dict[int, str]
     origins: OriginReader
     config: LoweringConfig
     quiet_donation: bool
 
 
 def capture(fun: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Capture:
-    call = resolve_call(fun, args, kwargs)
+    return capture_with_inputs(resolve_call(fun, args, kwargs))[0]
+
+
+def capture_with_inputs(call: Call) -> tuple[Capture, list[Any]]:
+    """A capture keeps no argument's array alive, so whoever means to run it gets them beside it."""
     # To jax.jit and Equinox an NNX object is a plain pytree, and the program shown must be the one they run.
     split_nnx = call.jit is None or call.jit.library == "nnx"
     flat = FlatTrees([((argument.name,), argument.value) for argument in call.arguments], split_nnx=split_nnx)
@@ -56,6 +63,12 @@ def capture(fun: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Capture:
         except Exception:
             continue  # Code that needs a concrete number can fail in any way at all.
     return _Attempt(call, flat, last, split_nnx).run()
+
+
+def definition_line(capture: Capture) -> str:
+    """Where the traced function is defined, which is as near as an argument has to a line."""
+    place = definition_of(opened(capture.traced.jaxpr))
+    return NO_LINE if place is None else str(frame_at(*place, capture.name))
 
 
 def _is_nnx_state(leaf: Leaf) -> bool:
@@ -87,7 +100,7 @@ class _Attempt:
         outer = [keys.get(id(argument)) for argument in self._call.arguments]
         return [None if (key := outer[leaf.tree]) is None else prefix.slot_of(leaf, key)[1] for leaf in self._inputs]
 
-    def run(self) -> Capture:
+    def run(self) -> tuple[Capture, list[Any]]:
         call = self._call
 
         def flat_fun(*arrays: Any) -> Any:
@@ -107,7 +120,7 @@ class _Attempt:
         invars = opened(traced.jaxpr).invars
         closed_over = len(invars) - len(names)
         paths = {id(var): leaf.path for var, leaf in zip(invars[closed_over:], self._inputs, strict=True)}
-        return Capture(
+        captured = Capture(
             name=call.name,
             fixed=(("self", call.fun), *self._fixed_leaves()),
             traced=traced,
@@ -116,10 +129,12 @@ class _Attempt:
             state_paths=frozenset(leaf.path for leaf in self._inputs if _is_nnx_state(leaf)),
             outputs=tuple(self._outputs),
             held=self._held(),
+            constant_digests=digests_of_writable_constants(traced.jaxpr),
             origins=OriginReader(paths, self._recorder.lookalikes()),
             config=LoweringConfig(),
             quiet_donation=call.jit is not None and call.jit.quiet_donation,
         )
+        return captured, [leaf.value for leaf in self._inputs]
 
     def _is_donated(self, leaf: Leaf) -> bool:
         return self._call.arguments[leaf.tree].donated

@@ -86,6 +86,10 @@ class Stages:
             raise ValueError("The 'stablehlo' stage is text only. 'hlo' is the same program, and has a graph.")
         return self._once(("graph", stage), lambda: self._graph(stage))
 
+    def kept(self, compute: Callable[[Capture], T]) -> T:
+        """`compute(self.capture)`, once."""
+        return self._once(compute, lambda: compute(self.capture))
+
     def _graph(self, stage: Stage) -> Graph:
         capture = self.capture
         if stage == "jaxpr":

@@ -6,14 +6,11 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from jaxloupe._compat import jaxprs
-from jaxloupe.analysis.grouping import NO_LINE
 from jaxloupe.analysis.liveness import live_cells
 from jaxloupe.analysis.shapes import bytes_of, bytes_text, shape_of
 from jaxloupe.graph.cells import Cell, Cells
 from jaxloupe.graph.origin import Path
-from jaxloupe.tracing.capture import Capture
-from jaxloupe.tracing.frames import frame_at
+from jaxloupe.tracing.capture import Capture, definition_line
 
 _MAX_NAMED = 5
 
@@ -34,13 +31,11 @@ def unused_arguments(cells: Cells, capture: Capture) -> Iterator[tuple[str, str]
             part = next(path[:depth] for depth in range(1, len(path) + 1) if path[:depth] not in in_use)
             unused.setdefault(path[0], Counter())["".join(part)] += bytes_of(cell.node.types)
 
-    place = jaxprs.definition_of(jaxprs.opened(capture.traced.jaxpr))
-    line = NO_LINE if place is None else str(frame_at(*place, capture.name))
     for parts in sorted(unused.values(), key=lambda parts: -parts.total()):
         names = [name for name, _ in parts.most_common(_MAX_NAMED)]
         rest = f" and {len(parts) - len(names):,} more" if len(parts) > len(names) else ""
         yield (
-            line,
+            definition_line(capture),
             f"No result depends on the values of {', '.join(names)}{rest} ({bytes_text(parts.total())})."
             " Use them, or leave them out of the call.",
         )

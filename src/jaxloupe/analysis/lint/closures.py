@@ -15,6 +15,7 @@ import numpy as np
 
 from jaxloupe._compat import frameworks
 from jaxloupe._compat.jits import jit_settings
+from jaxloupe.analysis.user_code import is_users_class, is_users_module, names_in
 from jaxloupe.tracing.frames import is_users
 from jaxloupe.tracing.recorder import contents_of
 
@@ -55,17 +56,10 @@ def _parts(name: str, value: Any) -> Iterator[tuple[str, object]]:
         yield from ((name + "".join(path), inner) for path, inner in contents_of(value))
         stored = inspect.getattr_static(value, "__dict__", None) and vars(value)
         for key, item in (stored or {}).items():
-            if callable(value) or _is_users_class(type(value)):
+            if callable(value) or is_users_class(type(value)) or isinstance(value, types.SimpleNamespace):
                 yield name if key.startswith("_") and callable(item) else f"{name}.{key}", item
-        if _is_users_class(type(value)):
+        if is_users_class(type(value)):
             yield from ((name, method) for method in vars(type(value)).values() if inspect.isfunction(method))
-
-
-def _is_users_class(cls: type) -> bool:
-    try:
-        return cls is types.SimpleNamespace or is_users(inspect.getfile(cls))
-    except (OSError, TypeError):
-        return cls.__module__ == "__main__"
 
 
 def _variables(name: str, fun: types.FunctionType) -> Iterator[tuple[str, object]]:
@@ -79,17 +73,10 @@ def _variables(name: str, fun: types.FunctionType) -> Iterator[tuple[str, object
     yield from closed.items()
     yield from zip(reversed(code.co_varnames[: code.co_argcount]), reversed(fun.__defaults__ or ()), strict=False)
     yield from (fun.__kwdefaults__ or {}).items()
-    used = list(dict.fromkeys(_names_in(code)))
+    used = list(dict.fromkeys(names_in(code)))
     for variable in used:
         value = fun.__globals__.get(variable)
         if not isinstance(value, types.ModuleType):
             yield variable, value
-        elif is_users(vars(value).get("__file__") or "<frozen >"):
+        elif is_users_module(value):
             yield from ((f"{variable}.{key}", vars(value).get(key)) for key in used)
-
-
-def _names_in(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            yield from _names_in(inner)

@@ -1,0 +1,116 @@
+"""Running single equations, and telling what in them is the computation."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src import config, core, linear_util, source_info_util
+from jax._src.lax.lax import _convert_element_type
+from jax._src.state import discharge
+from jax._src.state.types import AbstractRef, RefEffect
+from jax.extend.core import JaxprEqn
+
+from jaxloupe._compat.jaxprs import AnyJaxpr, SubJaxpr, opened
+
+# Names, what a body's wiring says anyway, and the thunks that hold derivative rules.
+_NOT_COMPUTATION = {
+    "scan": {"_split_transpose", "ft_in", "ft_out", "linear", "num_carry", "num_consts"},
+    "while": {"body_nconsts", "cond_nconsts"},
+    "custom_jvp_call": {"jvp_jaxpr_fun"},
+    "custom_vjp_call": {"bwd", "fwd_jaxpr_thunk", "out_trees"},
+    "convert_element_type": {"weak_type"},
+    "pallas_call": {"name"},
+}
+
+
+def run(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
+    """It donates nothing, so the operands can be looked at afterwards."""
+    params = eqn.params
+    if any(params.get("donated_invars", ())):
+        params = {**params, "donated_invars": (False,) * len(operands)}
+    with eqn.ctx.manager:
+        results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(params))
+    return list(results) if eqn.primitive.multiple_results else [results]
+
+
+def run_body(body: SubJaxpr, inputs: Sequence[Any]) -> list[Any]:
+    return core.eval_jaxpr(body.jaxpr, body.constants, *inputs)
+
+
+def like(values: np.ndarray, array: Any) -> Any:
+    """With the same weak type and sharding, so that an equation takes it in place of `array`."""
+    placed = jax.device_put(values, array.sharding if isinstance(array, jax.Array) and array.committed else None)
+    return _convert_element_type(placed, placed.dtype, jax.typeof(array).weak_type)
+
+
+def computing_parameters(eqn: JaxprEqn) -> dict[str, Any]:
+    ignored = _NOT_COMPUTATION.get(eqn.primitive.name, ())
+    params = {key: value for key, value in eqn.params.items() if key not in ignored}
+    if prim := params.pop("_prim", None):
+        params |= {"class": type(prim), **prim.params}
+    partitionable, compute_type = _settings(eqn.ctx)
+    if eqn.primitive.name.startswith(("random_", "threefry")):
+        params["partitionable"] = partitionable
+    settings = {"compute_type": compute_type, "xla_metadata": eqn.ctx.xla_metadata}
+    return params | {key: value for key, value in settings.items() if value}
+
+
+def _settings(context: Any) -> tuple[bool, str | None]:
+    if not hasattr(context, "configs"):
+        return context.threefry_partitionable, context.compute_type
+    values = dict(zip(config.jaxpr_eqn_ctx_names(), context.configs, strict=True))
+    return values["jax_threefry_partitionable"], values["compute_on_context_manager"]
+
+
+def whole_tracebacks() -> AbstractContextManager[None]:
+    return config.traceback_filtering("off")
+
+
+def has_effects(eqn: JaxprEqn) -> bool:
+    """Naming a mapped axis is listed among them, but can be done in any order."""
+    return any(not isinstance(effect, core.NamedAxisEffect) for effect in eqn.effects)
+
+
+def is_differentiated(eqn: JaxprEqn) -> bool:
+    entries = eqn.source_info.name_stack.stack
+    return any(isinstance(e, source_info_util.Transform) and e.name in ("jvp", "transpose") for e in entries)
+
+
+def placements(params: Mapping[str, Any], side: str) -> list[Any]:
+    """What a `jit` asks of each operand (`"in"`) or result (`"out"`). None if nothing."""
+    pairs = zip(params[f"{side}_shardings"], params[f"{side}_layouts"], strict=True)
+    return [(s, layout) if isinstance(s, jax.sharding.Sharding) or layout else None for s, layout in pairs]
+
+
+def stand_in(value: object) -> object:
+    """For JAX's objects that cannot be pickled or that hold source positions: what matters of them."""
+    if isinstance(value, linear_util.WrappedFun):
+        return value.f, value.transforms, value.params
+    if isinstance(value, jax.stages.Traced):
+        return value.jaxpr, value.in_tree, value.out_tree
+    if isinstance(value, jax.tree_util.PyTreeDef):
+        return "tree", value.node_data(), value.children()
+    if isinstance(value, jax.Device):
+        return f"{value.platform}:{value.id}"
+    if isinstance(value, jax.sharding.Mesh):
+        return value.abstract_mesh, value.devices.tolist()
+    if isinstance(value, core.DebugInfo | source_info_util.SourceInfo | source_info_util.Traceback):
+        return None
+    if isinstance(value, core.Primitive):
+        return value.name
+    if isinstance(value, core.AbstractValue | jax.sharding.AbstractMesh | jax.sharding.PartitionSpec):
+        return repr(value)
+    return value
+
+
+def without_refs(jaxpr: AnyJaxpr) -> AnyJaxpr:
+    """Each ref becomes a plain value. Refs among the inputs come back as further outputs."""
+    inner = opened(jaxpr)
+    has_refs = any(isinstance(var.aval, AbstractRef) for var in inner.invars) or any(
+        isinstance(effect, RefEffect | core.InternalMutableArrayEffect) for eqn in inner.eqns for effect in eqn.effects
+    )
+    return discharge.discharge_state(jaxpr) if has_refs else jaxpr  # type: ignore[arg-type]

@@ -1,0 +1,75 @@
+"""What a jit's cache sees of a call, without its arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxloupe._compat import frameworks
+from jaxloupe.pytree.leaves import is_array, is_number, same, type_of
+from jaxloupe.tracing.call import Call, Static
+
+
+class Traced(NamedTuple):
+    """Stands for an array."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+    weak: bool
+    sharding: Any
+
+
+class Signature:
+    def __init__(self, call: Call) -> None:
+        assert call.jit is not None
+        self.keywords = {argument.name: argument.keyword is not None for argument in call.arguments}
+        self._static = {a.name: a.value.value for a in call.arguments if isinstance(a.value, Static)}
+        values = {a.name: a.value for a in call.arguments if a.name not in self._static}
+        self._graphdef = None
+        if call.jit.library == "nnx":
+            self._graphdef, values = frameworks.nnx_split_arguments(values)
+        self._treedef: Any
+        leaves, self._treedef = jax.tree.flatten(values)
+        traces_numbers = call.jit.library != "equinox"
+        self._leaves = [_summary(leaf, traces_numbers) for leaf in leaves]
+
+    def is_same(self, other: Signature) -> bool:
+        return (
+            self.keywords == other.keywords
+            and _all_same(self._leaves, other._leaves)
+            and same(self._static, other._static)
+            and same(self._treedef, other._treedef)
+            and same(self._graphdef, other._graphdef)
+        )
+
+    def arguments(self) -> dict[str, Any]:
+        """By name, with `ShapeDtypeStruct`s for what is traced."""
+        values = self._treedef.unflatten([_abstract(leaf) for leaf in self._leaves])
+        if self._graphdef is not None:
+            values = frameworks.nnx_merge_arguments(self._graphdef, values)
+        values = {**values, **self._static}
+        return {name: values[name] for name in self.keywords}
+
+
+def _summary(leaf: Any, traces_numbers: bool) -> Any:
+    if isinstance(leaf, jax.Array | jax.Ref):
+        aval = jax.typeof(leaf)
+        return Traced(aval.shape, aval.dtype, getattr(aval, "weak_type", False), getattr(aval, "sharding", None))
+    if is_array(leaf) or (traces_numbers and is_number(leaf)):
+        return Traced(*type_of(leaf), None)
+    return leaf
+
+
+def _all_same(left: Sequence[Any], right: Sequence[Any]) -> bool:
+    return len(left) == len(right) and all(
+        a == b if type(a) is Traced is type(b) else same(a, b) for a, b in zip(left, right, strict=True)
+    )
+
+
+def _abstract(leaf: Any) -> Any:
+    if type(leaf) is not Traced:
+        return leaf
+    sharding = leaf.sharding if leaf.sharding is not None and not leaf.sharding.mesh.empty else None
+    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, weak_type=leaf.weak, sharding=sharding)

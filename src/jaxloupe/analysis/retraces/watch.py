@@ -1,0 +1,127 @@
+"""`watch_retraces`."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import threading
+import types
+import warnings
+from collections.abc import Callable
+from typing import Any, Generic, ParamSpec, TypeVar
+
+from jaxloupe._compat.trace_events import traces_of
+from jaxloupe.analysis.retraces.causes import causes
+from jaxloupe.analysis.retraces.signature import Signature
+from jaxloupe.errors import RetraceWarning
+from jaxloupe.tracing.call import resolve_call
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+MAX_RETRACES, MAX_SIGNATURES = 100, 32
+_MAX_PRINTED = 8
+_UNEXPLAINED = (
+    "The arguments do not explain it. A setting such as x64, the mesh or the matmul precision may have changed,"
+    " or the cache was cleared."
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Retrace:
+    """One call that traced again.
+
+    Attributes:
+        function: The function's name.
+        call: Which call of the watched function it was, from 0.
+        against: The earlier call that is most like it.
+        causes: How they differ, such as `"x: f32[8] -> f32[9]"`. Empty if the arguments do not explain it.
+    """
+
+    function: str
+    call: int
+    against: int
+    causes: tuple[str, ...]
+
+    def __str__(self) -> str:
+        lines = list(self.causes[:_MAX_PRINTED]) or [_UNEXPLAINED]
+        if len(self.causes) > _MAX_PRINTED:
+            lines.append(f"and {len(self.causes) - _MAX_PRINTED:,} more")
+        heading = f"{self.function} was traced again in call {self.call}. Against call {self.against}:"
+        return "\n  ".join([heading, *lines])
+
+
+class Watched(Generic[P, T]):
+    """Other attributes, such as `lower`, are those of the jitted function."""
+
+    def __init__(self, jitted: Callable[P, T]) -> None:
+        functools.update_wrapper(self, jitted, updated=())
+        self.retraces: list[Retrace] = []
+        self._jitted = jitted
+        self._calls = 0
+        self._recent: list[tuple[int, Signature]] = []
+        self._lock = threading.Lock()
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        call = resolve_call(self._jitted, args, kwargs)
+        assert call.jit is not None
+        try:
+            signature = Signature(call)  # Now, since the call may change its arguments.
+        except Exception:
+            return self._jitted(*args, **kwargs)  # JAX cannot flatten them either, and says so better.
+        with traces_of(call.jit.traced_fun) as traces:
+            result = self._jitted(*args, **kwargs)
+        with self._lock:
+            retrace = self._explain(call.name, signature) if traces and self._recent else None
+            self._remember(signature)
+        if retrace is not None:
+            warnings.warn(str(retrace), RetraceWarning, stacklevel=2)
+        return result
+
+    def _explain(self, name: str, signature: Signature) -> Retrace:
+        compared = ((number, causes(earlier, signature)) for number, earlier in self._recent)
+        against, found = min(compared, key=lambda pair: len(pair[1]))
+        self.retraces.append(Retrace(name, self._calls, against, tuple(found)))
+        del self.retraces[:-MAX_RETRACES]
+        return self.retraces[-1]
+
+    def _remember(self, signature: Signature) -> None:
+        repeated = next((i for i, (_, earlier) in enumerate(self._recent) if signature.is_same(earlier)), None)
+        if repeated is not None:
+            del self._recent[repeated]
+        self._recent = [(self._calls, signature), *self._recent[: MAX_SIGNATURES - 1]]
+        self._calls += 1
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._jitted, name)
+
+    def __repr__(self) -> str:
+        return f"watch_retraces({self._jitted!r})"
+
+
+def watch_retraces(jitted: Callable[P, T]) -> Watched[P, T]:
+    """Wraps a `jax.jit`, `eqx.filter_jit` or `nnx.jit` function, to say why it is traced again.
+
+    Results and the function's cache are as before. When a call other than the first really traces, the wrapper warns
+    with a `RetraceWarning`, and appends a `Retrace` to its list `retraces`, which keeps the last 100. The call is
+    compared with the last 32 different ones, of which only types and static values are kept.
+
+    Examples:
+        >>> import jax, warnings
+        >>> double = jl.watch_retraces(jax.jit(lambda x: 2 * x))
+        >>> with warnings.catch_warnings(action="ignore"):
+        ...     _ = double(jnp.ones(8)), double(jnp.ones(9))
+        >>> double.retraces[0].causes
+        ('x: f32[8] -> f32[9]',)
+    """
+    if not callable(jitted) or resolve_call(jitted, (), {}).jit is None:
+        raise TypeError(
+            f"watch_retraces takes a function under jax.jit, eqx.filter_jit or nnx.jit, not {jitted!r}."
+            " Put it outside the jit, as in `watch_retraces(jax.jit(f))`."
+        )
+    return Watched(jitted)

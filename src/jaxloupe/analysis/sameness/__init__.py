@@ -1,0 +1,1 @@
+"""Whether two programs are the same computation, and if not, what was edited."""

@@ -1,0 +1,34 @@
+"""The values of captured arrays, as they were when the function was traced."""
+
+from __future__ import annotations
+
+import hashlib
+from typing import Any
+
+import numpy as np
+
+from jaxloupe._compat import jaxprs
+
+
+def array_digest(array: Any) -> str:
+    data = np.asarray(array)
+    digest = hashlib.sha256(f"{data.dtype}{data.shape}".encode())
+    digest.update(np.ascontiguousarray(data).reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()
+
+
+def digests_of_writable_constants(jaxpr: jaxprs.AnyJaxpr) -> dict[int, str]:
+    """By id. JAX keeps only a view of a NumPy array, and its owner may write to it before the next trace."""
+    digests, pending, seen = {}, [jaxpr], set()
+    while pending:
+        jaxpr = pending.pop()
+        if id(jaxpr) in seen:
+            continue
+        seen.add(id(jaxpr))
+        for constant in jaxprs.constants_of(jaxpr):
+            data = getattr(constant, "val", constant)
+            if isinstance(data, np.ndarray) and data.flags.writeable:
+                digests[id(constant)] = array_digest(data)
+        # Other bodies have their constants passed in.
+        pending += [eqn.params["jaxpr"] for eqn in jaxprs.opened(jaxpr).eqns if eqn.primitive.name == "jit"]
+    return digests
