@@ -15,6 +15,7 @@ nav:
   - gallery.md
   - stacking.md
   - cost.md
+  - debugging.md
   - speed.md
   - api.md
   - development.md

@@ -1,4 +1,4 @@
-"""`cost` and `lint` as multiples of the trace, and `memory` against XLA's total. Exits with 1 on a miss."""
+"""The analyses as multiples of the trace, and `memory` against XLA's total. Exits with 1 on a miss."""
 
 import sys
 import warnings
@@ -7,7 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import programs
-from timing import Report, seconds
+from timing import Report, cold_seconds, seconds
 
 import jaxloupe as jl
 
@@ -46,6 +46,41 @@ def speed():
     return report.exit_status()
 
 
+def comparing():
+    """Two chains that differ by ten insertions, and two whose constants all differ."""
+
+    def traced(length, extra=(), shift=2):
+        def iterate(x):
+            for i in range(length // 2):
+                x = jnp.sin(x) * (i + shift)
+                x = x + 1 if i in extra else x
+            return x
+
+        return jl.trace(iterate, jnp.ones(4))
+
+    report, costs = Report("Equations", "Trace", "`fingerprint`", "`diff`, 10 edits", "`diff`, all edited"), []
+    for length in (10_000, 100_000):
+        made = []
+        tracing = seconds(lambda made=made, length=length: made.append(traced(length)))
+        few, many = traced(length, range(7, length // 2, length // 20)), traced(length, shift=0.5)
+        times = [seconds(made[0].fingerprint), seconds(made[0].diff, few), seconds(made[0].diff, many)]
+        assert (len(made[0].diff(few)), len(made[0].diff(many))) == (10, length // 2)
+        costs.append(sum(times) / length)
+        cells = [f"{time:.1f} s, {time / tracing:.1f}×" for time in times]
+        report.row(f"{length:,}", f"{tracing:.1f} s", *cells, met=costs[-1] < 2 * costs[0])
+    return report.exit_status()
+
+
+def long_scan():
+    def run(xs):
+        return jax.lax.scan(lambda h, x: (jnp.tanh(h @ jnp.eye(128) + jnp.log(x)), None), jnp.zeros(128), xs)[0]
+
+    xs = jnp.ones((10_000, 128)).at[9000, 5].set(-1)
+    plain, search = cold_seconds(jax.jit(run), xs), cold_seconds(jl.find_nan, run, xs)
+    print(f"find_nan, step 9,000 of 10,000: {search:.1f} s, {search / plain:.0f}× a first ordinary run\n")
+    return int(jl.find_nan(run, xs).iterations != (9000,))
+
+
 def allocated(jitted, args):
     found = jitted.lower(*args).compile().compiled.memory_analysis()
     return (
@@ -74,4 +109,4 @@ def memory():
 
 
 if __name__ == "__main__":
-    sys.exit(memory() if "--memory" in sys.argv else speed() | memory())
+    sys.exit(max(globals()[name]() for name in sys.argv[1:] or ["speed", "memory", "comparing", "long_scan"]))

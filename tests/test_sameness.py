@@ -258,6 +258,7 @@ def test_what_follows_from_an_edit_is_not_listed():
     assert (edit.op, edit.detail) == ("input", "x: f32[3] -> f32[5]")
     assert summary(diff(fun, lambda x: fun(x.astype("float16"))))[0] == ("added", "convert_element_type")
     assert summary(diff(fun, jax.checkpoint(fun))) == [("added", "remat2")]
+    assert summary(diff(fun, lambda x: fun(jax.nn.relu(x)))) == [("added", "custom_jvp_call")]
     assert summary(diff(fun, lambda x: (x, fun(x)))) == [("added", "output")]
     assert summary(diff(printing("a", "c"), printing("a", "b", "c"))) == [("added", "debug_print")]
     more = jl.trace(lambda y, x: fun(x) + y, 1.0, X)
@@ -290,6 +291,12 @@ def test_an_edit_to_one_layer_of_a_model(tmp_path):
     assert "added mul" in new.draw(against=old).save(tmp_path / "edit.html").read_text()
     with pytest.raises(AssertionError, match=f"added +mul +{edit.line}"):
         jl.assert_same_program(old, new)
+
+
+def test_one_more_layer_in_a_train_step_is_nearly_all_additions():
+    old, new = (jl.trace(fun, *args) for fun, args in map(programs.training, (3, 4)))
+    kinds = [edit.kind for edit in old.diff(new)]
+    assert kinds.count("added") > 0.9 * len(kinds)
 
 
 def test_bad_arguments():

@@ -9,11 +9,11 @@ from typing import Any
 import jax
 import numpy as np
 from jax._src import config, core, linear_util, source_info_util
-from jax._src.lax.lax import _convert_element_type
 from jax._src.state import discharge
 from jax._src.state.types import AbstractRef, RefEffect
 from jax.extend.core import JaxprEqn
 
+from jaxloupe._compat.arrays import converted
 from jaxloupe._compat.jaxprs import AnyJaxpr, SubJaxpr, opened
 
 # Names, what a body's wiring says anyway, and the thunks that hold derivative rules.
@@ -44,7 +44,7 @@ def run_body(body: SubJaxpr, inputs: Sequence[Any]) -> list[Any]:
 def like(values: np.ndarray, array: Any) -> Any:
     """With the same weak type and sharding, so that an equation takes it in place of `array`."""
     placed = jax.device_put(values, array.sharding if isinstance(array, jax.Array) and array.committed else None)
-    return _convert_element_type(placed, placed.dtype, jax.typeof(array).weak_type)
+    return converted(placed, placed.dtype, jax.typeof(array).weak_type)
 
 
 def computing_parameters(eqn: JaxprEqn) -> dict[str, Any]:

@@ -13,7 +13,7 @@ import numpy as np
 from jaxloupe._compat import equations, frameworks, jaxprs
 from jaxloupe.analysis.nans.chase import Chase, Step, position_of
 from jaxloupe.analysis.nans.elements import INFINITY, NAN, broadcast_index, index_of, is_elementwise, is_inexact
-from jaxloupe.analysis.nans.levels import Level, Spot
+from jaxloupe.analysis.nans.levels import Level, Search, Spot
 from jaxloupe.analysis.nans.report import NanReport
 from jaxloupe.analysis.nans.traps import root_at_zero, where_trap
 from jaxloupe.errors import JaxloupeError
@@ -46,7 +46,7 @@ def find_nan(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> NanReport
         inputs = [value[...] if isinstance(value, jax.Ref) else value for value in inputs]
         if not has_run and not _has_nan(jax.jit(lambda inputs: equations.run_body(body, inputs))(inputs)):
             return None
-        return _followed(capture, Level(body, jax.device_put(inputs), capture.origins))
+        return _followed(capture, Level(body, jax.device_put(inputs), Search(capture.origins, {})))
 
 
 def _refuse_abstract(call: Call) -> None:
@@ -114,10 +114,11 @@ def _report(capture: Capture, chase: Chase, output: str) -> NanReport:
         argument = None if position is None else capture.inputs[position]
         primitive, index = "constant" if argument is None else "argument", end.at
         operands = (np.asarray(end.whole)[end.at].item(),)
+    frames = [frame for frame in origin.frames if frame.is_user] or origin.frames
     return NanReport(
         primitive,
         str(origin.line or definition_line(capture)),
-        tuple(f"{frame} in {frame.function.rpartition('<locals>.')[2]}" for frame in origin.frames),
+        tuple(f"{frame} in {frame.function.rpartition('<locals>.')[2]}" for frame in frames),
         origin.module,
         step.level.iterations if step and argument is None else (),
         index,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -19,6 +19,13 @@ from jaxloupe.tracing.origins import OriginReader
 _OPAQUE = ("shard_map",)
 _TRIPS_BEFORE_LEAPING = 8
 """What has come through the carry this often is taken to feed itself, and is followed to where its run began."""
+
+
+class Search(NamedTuple):
+    """What all levels share."""
+
+    origins: OriginReader
+    compiled: dict[Hashable, Any]
 
 
 class Spot(NamedTuple):
@@ -38,14 +45,14 @@ class Level:
         self,
         body: jaxprs.SubJaxpr,
         inputs: Sequence[Any],
-        origins: OriginReader,
+        search: Search,
         leave: Callable[[int, Index, Symptom], Spot] | None = None,
         caller: Origin = NOWHERE,
         iterations: tuple[int, ...] = (),
         carried: range = range(0),
     ) -> None:
         self.jaxpr, self.leave, self.iterations = body.jaxpr, leave, iterations
-        self._origins, self._caller, self._carried = origins, caller, carried
+        self.search, self._caller, self._carried = search, caller, carried
         self._values = dict(zip(self.jaxpr.constvars, body.constants, strict=True))
         self._values.update(zip(self.jaxpr.invars, inputs, strict=True))
         self.makers: dict[Any, JaxprEqn] = {}
@@ -61,8 +68,7 @@ class Level:
         return list(map(self.read, eqn.invars))
 
     def origin(self, eqn: JaxprEqn) -> Origin:
-        own = self._origins.of(eqn, self.leave is not None)
-        return own.within(self._caller)
+        return self.search.origins.of(eqn, self.leave is not None).within(self._caller)
 
     def oldest_first(self, eqn: JaxprEqn, symptom: Symptom) -> list[int]:
         """Operands, by how early the symptom appears upstream. If two are to blame, the first is the one to fix."""
@@ -108,12 +114,12 @@ class Level:
         iteration: tuple[int, ...] = (),
         carried: range = range(0),
     ) -> Level:
-        return Level(body, inputs, self._origins, leave, self.origin(eqn), self.iterations + iteration, carried)
+        return Level(body, inputs, self.search, leave, self.origin(eqn), self.iterations + iteration, carried)
 
 
 class _LoopVisit:
     def __init__(self, outside: Level, eqn: JaxprEqn) -> None:
-        self._outside, self._eqn, self._loop = outside, eqn, Loop(eqn, outside.operands(eqn))
+        self._outside, self._eqn, self._loop = outside, eqn, Loop(eqn, outside.operands(eqn), outside.search.compiled)
         self._start = self._loop.start
         self._replays: dict[Symptom, Replay] = {}
         self._trips_walked = 0

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -25,12 +25,17 @@ class _State(NamedTuple):
 class Loop:
     """A scan or a while loop. Under `vmap` a while loop has lanes, and one that has finished keeps its carry."""
 
-    def __init__(self, eqn: JaxprEqn, operands: Sequence[Any]) -> None:
+    def __init__(self, eqn: JaxprEqn, operands: Sequence[Any], compiled: dict[Hashable, Any]) -> None:
+        self._compiled = compiled
         self.eqn, self.operands = eqn, [jnp.asarray(operand) for operand in operands]
         *tests, self.body = jaxprs.bodies_of(eqn)
         self._test = tests[0] if tests else None
         self.fixed, self.carried = jaxprs.loop_operand_counts(eqn)
         self.start = self.operands[self.fixed : self.fixed + self.carried]
+
+    def jitted(self, job: Hashable, fun: Callable[..., Any]) -> Callable[..., Any]:
+        """An inner loop is met again in each trip of the outer, and compiles only once."""
+        return self._compiled.setdefault((id(self.eqn), job), jax.jit(fun))
 
     def position(self, trip: Any) -> Any:
         """Of the slice that a scan takes in this trip, and the other way round."""
@@ -70,7 +75,7 @@ class Loop:
             zeros = jnp.zeros_like(self._is_going(operands, carry), int)
             return lax.while_loop(lambda state: self._is_going(operands, state[0]).any(), step, (carry, zeros))[1]
 
-        return jax.jit(count)(self.operands, self.start)
+        return self.jitted("count", count)(self.operands, self.start)
 
 
 def _call(body: jaxprs.SubJaxpr, given: Sequence[Any]) -> list[Any]:
@@ -84,7 +89,7 @@ class Replay:
         self.loop, self._symptom = loop, symptom
         since = [jnp.full(jnp.shape(value), -1, int) if is_inexact(value) else None for value in start]
         self._checkpoints = [(0, _State(list(start), since))]
-        self._advanced = jax.jit(self._advance)
+        self._advanced = loop.jitted(symptom, self._advance)
 
     def _advance(self, operands: list[Any], state: _State, first: Any, end: Any) -> _State:
         def step(trip: Any, state: _State) -> _State:

@@ -18,7 +18,7 @@ class NanReport:
         primitive: The operation that made it. `"argument"` or `"constant"` if it was there from the start; the line
             is then that of its first use.
         line: Your line. For the backward pass, the forward line that is being differentiated.
-        stack: Your frames and libraries', outermost first.
+        stack: Your frames, outermost first.
         module: The path of the module instance, if any.
         iterations: The trip of each enclosing loop, outermost first and from 0. The backward pass of a scan counts
             as its forward pass does.

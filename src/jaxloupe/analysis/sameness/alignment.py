@@ -1,6 +1,6 @@
 """Pairing the terms of two programs, so that what is left over, or differs within a pair, is an edit.
 
-What depends on no edit is paired by its digest, and what has a neighbourhood like no other by that. From these pairs
+What depends on no edit is paired by its ancestry, and what has a neighbourhood like no other by that. From these pairs
 and the outputs the walk goes up the operands. Where the two sides part, it looks for the nearest place at which
 they meet again.
 """
@@ -12,7 +12,8 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable
 
-from jaxloupe.analysis.sameness.terms import Constant, Term
+from jaxloupe._compat import jaxprs
+from jaxloupe.analysis.sameness.terms import BOUND, Constant, Result, Term
 
 _NEIGHBOURHOOD = 3
 _WIDE_SEARCH, _NARROW_SEARCH = 2000, 8
@@ -34,12 +35,8 @@ class _Alignment:
         for op in ("input", "output"):
             self._pair_ends(*([term for term in side if term.op == op] for side in (old, new)))
         self._labels = {term: self._label(term) for term in (*old, *new)}
-        self._looks = self._labels
-        for _ in range(_NEIGHBOURHOOD):
-            looks = self._looks
-            self._looks = {t: hash((label, *map(looks.__getitem__, t.sources()))) for t, label in self._labels.items()}
-
-        self._pair_by(lambda term: term.digest, only_unique=True)
+        self._pair_by(self._ancestries().__getitem__, only_unique=True)
+        self._looks = self._neighbourhoods()
         self._pair_by(self._looks.__getitem__, only_unique=True)
         self._walk_up()
         # The walk does not reach effects, or what is unused.
@@ -49,6 +46,23 @@ class _Alignment:
         self._walk_down(lambda term: term.op)
         self._pair_by(lambda term: self._labels[term] if term.has_effects else term)
         self._walk_up()
+
+    def _ancestries(self) -> dict[Term, int]:
+        """Like digests, but of labels, so that an input is the same after another is put before it."""
+        found: dict[Term, int] = {}
+        for term, label in self._labels.items():
+            operands = ((found[o.term], o.position) if isinstance(o, Result) else o.digest for o in term.operands)
+            found[term] = hash((label, term.scope.place, *operands))
+        return found
+
+    def _neighbourhoods(self) -> dict[Term, int]:
+        """Of the labels a few steps up. A term that is paired already is a landmark, like no other."""
+        fixed = {term: hash(frozenset([term, partner])) for term, partner in self.partners.items()}
+        free = {term: label for term, label in self._labels.items() if term not in fixed}
+        looks = fixed | free
+        for _ in range(_NEIGHBOURHOOD):
+            looks |= {term: hash((label, *map(looks.__getitem__, term.sources()))) for term, label in free.items()}
+        return looks
 
     def _pair(self, old: Term, new: Term) -> None:
         if old not in self.partners and new not in self.partners:
@@ -162,8 +176,13 @@ class _Alignment:
         for _, i, i_end, j, j_end in matcher.get_opcodes():
             left, right = old[i:i_end], new[j:j_end]
             self._pair_among(left, right, lambda term: term.op)
-            if len(left) == len(right) == 1 and left[0].op != "input" != right[0].op:
+            if len(left) == len(right) == 1 and _is_plain(left[0]) and _is_plain(right[0]):
                 self._pair(left[0], right[0])
+
+
+def _is_plain(term: Term) -> bool:
+    """One such operation in the place of another is a change. Any other is a removal and an addition."""
+    return term.site is not None and term.op not in BOUND and not jaxprs.bodies_of(term.site.eqn)
 
 
 def _path(end: Term, users: dict[Term, Term | None]) -> list[Term]:

@@ -57,7 +57,8 @@ class _Comparison:
         return sorted(found, key=lambda change: places.get(change.near or change.term, len(places)))
 
     def _is_unpaired(self, term: Term, brief: bool) -> bool:
-        comes_with_its_body = brief and term.op in BOUND and term.scope.owner not in self._partners
+        owner = term.scope.owner
+        comes_with_its_body = brief and owner is not None and owner not in self._partners
         return term not in self._partners and not comes_with_its_body
 
     def _nearest_survivors(self) -> dict[Term, Term]:
@@ -169,7 +170,10 @@ def _signature(term: Term) -> str:
     types = shortened(", ".join(term.types))
     if term.name:
         return f"{term.name}: {types}"
-    call = f"{term.op}({shortened(', '.join(map(_name_of, term.operands)))})"
+    if term.site and term.op not in BOUND and (bodies := jaxprs.bodies_of(term.site.eqn)):
+        call = f"{term.op} of {jaxprs.function_name(bodies[-1].jaxpr) or 'a function'}"
+    else:
+        call = f"{term.op}({shortened(', '.join(map(_name_of, term.operands)))})"
     return f"{types} = {call}" if types else call
 
 

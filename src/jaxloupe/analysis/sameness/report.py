@@ -58,6 +58,13 @@ _LOOKS = {
 }
 
 
+def _drawn(cell: Cell) -> Cell:
+    """An open call is only a frame, so its mark goes on its last operation."""
+    while cell.is_wired_through:
+        cell = next(inner for inner in reversed(cell.bodies[0]) if inner.count)
+    return cell
+
+
 class EditMarks:
     """A shading of the new program. What was removed is noted on the node that used it."""
 
@@ -68,7 +75,7 @@ class EditMarks:
         self.marks: dict[Cell, list[Change]] = {}
         for change in changes_between(old.kept(terms_of), new.kept(terms_of)):
             if cell := self._cell_of(change.near if change.kind == "removed" else change.term):
-                self.marks.setdefault(cell, []).append(change)
+                self.marks.setdefault(_drawn(cell), []).append(change)
 
     def _cell_of(self, term: Term | None) -> Cell | None:
         if term is None:  # Nothing used it.
