@@ -6,13 +6,16 @@ PIN ?=
 
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint docs notebooks bench pictures
+.PHONY: demo test test-frameworks lint docs notebooks bench pictures
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py build/demo
 
 test: $(VENV)/.test
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4
+
+test-frameworks: $(VENV)/.frameworks
+	$(BIN)/python -m pytest -q tests/frameworks docs/backend.md
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check
@@ -25,10 +28,11 @@ docs: $(VENV)/.dev
 notebooks: $(VENV)/.dev
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/jupyter execute notebooks/*.ipynb
 
-bench: $(VENV)/.test
+bench: $(VENV)/.frameworks
 	$(BIN)/python benchmarks/stacking.py
 	$(BIN)/python benchmarks/drawing.py
 	$(BIN)/python benchmarks/analysis.py
+	$(BIN)/python benchmarks/backend.py
 
 pictures: $(VENV)/.test
 	PYTHONPATH=benchmarks $(BIN)/python docs/make_pictures.py
@@ -37,6 +41,6 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 # A stamp for each extra of pyproject.toml.
-$(VENV)/.demo $(VENV)/.test $(VENV)/.dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$(patsubst .%,%,$(@F))]" $(PIN)
+$(VENV)/.demo $(VENV)/.test $(VENV)/.frameworks $(VENV)/.dev: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$(patsubst .%,%,$(@F))]" $(PIN)
 	touch $@

@@ -13,6 +13,9 @@ import pytest
 
 import jaxloupe as jl
 
+# These need PyTorch and TensorFlow, and run when they are named, as `make test-frameworks` does.
+collect_ignore = ["docs/backend.md", "tests/frameworks"]
+
 hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,

@@ -16,6 +16,7 @@ nav:
   - stacking.md
   - cost.md
   - debugging.md
+  - backend.md
   - speed.md
   - api.md
   - development.md

@@ -58,7 +58,7 @@ def test_importing_starts_no_backend_and_no_optional_framework():
     code = """
         import sys, jaxloupe, jax
         jax.config.update("jax_num_cpu_devices", 3)
-        loaded = {"flax", "torch", "tensorflow", "IPython", "pygraphviz", "optax"} & set(sys.modules)
+        loaded = {"flax", "torch", "tensorflow", "IPython", "pygraphviz", "pynvml", "optax"} & set(sys.modules)
         jaxloupe.dump_hlo_graph(abs, jaxloupe.tree_stack([1.0, 2.0]))
         print(jax.device_count(), loaded, "flax" in sys.modules)
     """
@@ -67,4 +67,6 @@ def test_importing_starts_no_backend_and_no_optional_framework():
 
 def test_every_public_name_is_in_the_reference():
     reference = (Path(__file__).parents[1] / "docs/api.md").read_text(encoding="utf-8").split()
-    assert [name for name in jl.__all__ if f"jaxloupe.{name}" not in reference] == []
+    names = [*jl.__all__, *(f"backend.{name}" for name in jl.backend.__all__ if name not in jl.__all__)]
+    modules = {"backend", "backend.autograd", "backend.optimizer"}
+    assert [name for name in {*names, "backend.optimizer.adam"} - modules if f"jaxloupe.{name}" not in reference] == []

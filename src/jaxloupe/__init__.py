@@ -3,9 +3,11 @@
 The names below are the public ones. Submodules are free to change.
 """
 
+from jaxloupe import backend
 from jaxloupe.analysis.nans.find import find_nan
 from jaxloupe.analysis.nans.report import NanReport
 from jaxloupe.analysis.retraces.watch import Retrace, watch_retraces
+from jaxloupe.backend import device, init_device
 from jaxloupe.errors import JaxloupeError, RetraceWarning
 from jaxloupe.graph.model import Graph
 from jaxloupe.program import Program, assert_same_program, load_hlo, show, trace
@@ -31,9 +33,12 @@ __all__ = [
     "RetraceWarning",
     "Table",
     "assert_same_program",
+    "backend",
+    "device",
     "dump_hlo_graph",
     "dump_jaxpr",
     "find_nan",
+    "init_device",
     "load_hlo",
     "show",
     "static",

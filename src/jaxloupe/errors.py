@@ -21,6 +21,18 @@ class GraphvizMissingError(JaxloupeError):
     """There is no Graphviz to draw with."""
 
 
+class MissingFrameworkError(JaxloupeError, ImportError):
+    """PyTorch or TensorFlow is not installed."""
+
+
+class AlreadyStartedError(JaxloupeError, RuntimeError):
+    """A framework has chosen its devices already."""
+
+
+class GradientError(JaxloupeError, ValueError):
+    """A derivative cannot be had."""
+
+
 class LoadError(JaxloupeError, ValueError):
     """A file is not a module that can be opened."""
 

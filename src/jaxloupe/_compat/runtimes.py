@@ -1,0 +1,14 @@
+"""Whether a framework has chosen its devices yet. Asking it for them would make it choose."""
+
+import sys
+
+from jax._src import xla_bridge
+
+
+def has_jax_started() -> bool:
+    return xla_bridge.backends_are_initialized()
+
+
+def has_tensorflow_started() -> bool:
+    context = getattr(sys.modules.get("tensorflow.python.eager.context"), "_context", None)
+    return getattr(context, "_physical_devices", None) is not None

@@ -1,0 +1,159 @@
+"""What an adapter provides. The defaults are those of a framework that has only the CPU and no derivatives."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import importlib
+import sys
+import types
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+from jaxtyping import Shaped
+
+from jaxloupe.backend.device_names import DeviceName
+from jaxloupe.errors import GradientError, MissingFrameworkError
+
+HostArray = Shaped[np.ndarray, "..."]
+
+Pullback = Callable[[list[Any]], list[Any]]
+"""From a cotangent for each result, to one for each input."""
+
+Flat = Callable[[list[Any]], tuple[list[Any], Any]]
+"""A function from floating arrays to floating arrays, and to anything else beside them."""
+
+SECOND_DERIVATIVE = (
+    "A second derivative of {} was asked for, and only first derivatives pass from one framework to another."
+    " Write it in the framework that differentiates it."
+)
+COMPLEX_DERIVATIVE = (
+    "Frameworks differ over the derivatives of complex numbers, so those of {} do not pass between them."
+    " Pass the real and imaginary parts."
+)
+
+
+def writable_view(array: HostArray) -> HostArray:
+    """DLPack will not hand a read-only array to a framework that has none. Whoever asked to share it knows that."""
+    if array.flags.writeable:
+        return array
+    interface = {**array.__array_interface__, "data": (array.ctypes.data, False)}
+    return np.asarray(types.SimpleNamespace(__array_interface__=interface, base=array))
+
+
+class Framework(abc.ABC):
+    name: ClassVar[str]
+    package: ClassVar[str]
+    takes_one_sample: ClassVar[bool] = False
+    """Whether an implementation in it is written for one sample, and not for a batch."""
+    without_preallocation: ClassVar[Mapping[str, str]] = {}
+    """The environment in which it takes GPU memory only as it needs it."""
+
+    @property
+    def is_imported(self) -> bool:
+        return sys.modules.get(self.package) is not None
+
+    @property
+    def module(self) -> Any:
+        """Where its array functions are."""
+        try:
+            return sys.modules.get(self.package) or importlib.import_module(self.package)
+        except ModuleNotFoundError as error:
+            if error.name != self.package:
+                raise
+            raise MissingFrameworkError(
+                f"This needs {self.package}, which is not installed. Install it with `pip install {self.package}`,"
+                f" or with the extra `jaxloupe[{self.package}]`."
+            ) from None
+
+    # Arrays.
+
+    @abc.abstractmethod
+    def owns(self, leaf: object) -> bool:
+        """It imports nothing."""
+
+    @abc.abstractmethod
+    def dtype_of(self, array: Any) -> np.dtype: ...
+
+    @abc.abstractmethod
+    def cast(self, array: Any, dtype: np.dtype) -> Any:
+        """Gradients flow through it."""
+
+    @abc.abstractmethod
+    def to_host(self, array: Any) -> HostArray:
+        """The same memory if that can be, and otherwise a copy."""
+
+    @abc.abstractmethod
+    def from_host(self, array: HostArray) -> Any:
+        """Likewise."""
+
+    def address(self, array: Any) -> int | None:
+        """Of its first element. None if it has no one buffer."""
+        return self.to_host(array).ctypes.data
+
+    def stored_dtype(self, dtype: np.dtype) -> np.dtype:
+        return dtype
+
+    def is_on_accelerator(self, array: Any) -> bool:
+        """Whether it lies on one accelerator, from where DLPack can pass it on."""
+        return False
+
+    def exported(self, array: Any, *, copy: bool) -> Any:
+        """Of an array on an accelerator: something that has `__dlpack__`."""
+        raise NotImplementedError
+
+    def from_accelerator(self, exported: Any) -> Any | None:
+        """None if it has to go through the host."""
+        return None
+
+    # Devices.
+
+    def has_started(self) -> bool:
+        return False
+
+    def find_device(self, name: DeviceName) -> Any | None:
+        return None
+
+    def device_of(self, array: Any) -> Any:
+        return None
+
+    def placing(self, device: Any) -> contextlib.AbstractContextManager[Any]:
+        """Inside it, new arrays go to `device`."""
+        return contextlib.nullcontext()
+
+    def moved(self, array: Any, device: Any) -> Any:
+        return array
+
+    # Functions.
+
+    def takes_option(self, name: str, value: object) -> bool:
+        return False
+
+    def compiled(self, fun: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+        return fun
+
+    def compiled_with_gradients(self, fun: Callable[..., Any]) -> Callable[..., Any]:
+        """For a function that calls `vjp`."""
+        return fun
+
+    def is_traced(self, array: Any) -> bool:
+        """Whether it has no value yet."""
+        return False
+
+    def is_watched(self, array: Any) -> bool:
+        """Whether a gradient may later be asked for with respect to it."""
+        return False
+
+    def detached(self, array: Any) -> Any:
+        """Without the record that a framework keeps of how an array was computed."""
+        return array
+
+    def vjp(self, fun: Flat, inputs: list[Any]) -> tuple[list[Any], Pullback, Any]:
+        raise GradientError(f"{self.name} cannot differentiate. Give make_agnostic a grad_fn or a value_and_grad_fn.")
+
+    def with_pullback(
+        self, name: str, forward: Callable[[list[Any]], tuple[list[Any], Pullback]], inputs: list[Any]
+    ) -> list[Any]:
+        """The results of `forward`, through which this framework's gradients then flow."""
+        return forward(inputs)[0]

@@ -1,0 +1,179 @@
+"""PyTorch."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxloupe.backend.adapters.base import SECOND_DERIVATIVE, Flat, Framework, HostArray, Pullback, writable_view
+from jaxloupe.backend.adapters.for_jax import PLATFORMS
+from jaxloupe.backend.device_names import DeviceName
+from jaxloupe.errors import GradientError
+
+
+class Torch(Framework):
+    name, package = "pytorch", "torch"
+
+    def owns(self, leaf: object) -> bool:
+        return isinstance(leaf, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+    def dtype_of(self, array: Any) -> np.dtype:
+        name = str(array.dtype).removeprefix("torch.")
+        if not hasattr(jnp, name):
+            raise TypeError(f"only PyTorch has the dtype {name}.")
+        return np.dtype(getattr(jnp, name))
+
+    def _own_dtype(self, dtype: np.dtype) -> Any:
+        if not hasattr(self.module, dtype.name) or dtype.name in ("int2", "int4", "uint2", "uint4"):
+            raise TypeError(f"PyTorch has no dtype {dtype.name}.")
+        return getattr(self.module, dtype.name)
+
+    def cast(self, array: Any, dtype: np.dtype) -> Any:
+        return array.to(self._own_dtype(dtype))
+
+    def _plain(self, array: Any) -> Any:
+        """DLPack knows nothing of a conjugation or a negation that is still to be done."""
+        if array.layout != self.module.strided or array.is_meta or array.is_nested:
+            raise TypeError("it is not a dense tensor that holds data.")
+        return array.detach().resolve_conj().resolve_neg()
+
+    def to_host(self, array: Any) -> HostArray:
+        dtype, tensor = self.dtype_of(array), self._plain(array).cpu()
+        return np.from_dlpack(tensor.view(self._own_dtype(_carrier(dtype)))).view(dtype)
+
+    def from_host(self, array: HostArray) -> Any:
+        dtype = self._own_dtype(array.dtype)
+        if not array.size:
+            return self.module.empty(array.shape, dtype=dtype, device="cpu")
+        if any(stride < 0 or stride % array.itemsize for stride in array.strides):
+            array = array.copy()
+        return self.module.from_dlpack(writable_view(array.view(_carrier(array.dtype)))).view(dtype)
+
+    def address(self, array: Any) -> int | None:
+        return array.data_ptr()
+
+    def is_on_accelerator(self, array: Any) -> bool:
+        return array.is_cuda
+
+    def exported(self, array: Any, *, copy: bool) -> Any:
+        dense = self._plain(array).contiguous()
+        return dense.clone() if copy else dense
+
+    def from_accelerator(self, exported: Any) -> Any | None:
+        return self.module.from_dlpack(exported) if self.module.cuda.is_available() else None
+
+    def has_started(self) -> bool:
+        return self.is_imported and self.module.cuda.is_initialized()
+
+    def find_device(self, name: DeviceName) -> Any | None:
+        torch, number = self.module, name.number or 0
+        if name.kind == "gpu" and number < torch.cuda.device_count():
+            return torch.device("cuda", number)
+        return torch.device("cpu") if (name.kind, number) == ("cpu", 0) else None
+
+    def device_of(self, array: Any) -> Any:
+        return array.device
+
+    def placing(self, device: Any) -> contextlib.AbstractContextManager[Any]:
+        return device
+
+    def moved(self, array: Any, device: Any) -> Any:
+        return array.to(device)
+
+    def takes_option(self, name: str, value: object) -> bool:
+        return (
+            value not in PLATFORMS
+            if name == "backend"
+            else name in ("disable", "dynamic", "fullgraph", "mode", "options")
+        )
+
+    def compiled(self, fun: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+        return self.module.compile(fun, **options)
+
+    def is_watched(self, array: Any) -> bool:
+        return array.requires_grad and self.module.is_grad_enabled()
+
+    def detached(self, array: Any) -> Any:
+        return array.detach()
+
+    @contextlib.contextmanager
+    def _recording(self) -> Iterator[None]:
+        with self.module.inference_mode(False), self.module.enable_grad():
+            yield
+
+    def vjp(self, fun: Flat, inputs: list[Any]) -> tuple[list[Any], Pullback, Any]:
+        """Where an input is watched, the results and the gradients can be differentiated again."""
+        torch, watched = self.module, list(map(self.is_watched, inputs))
+        with self._recording():
+            own = [
+                x.clone() if kept else x.detach().clone().requires_grad_()
+                for x, kept in zip(inputs, watched, strict=True)
+            ]
+            results, extra = fun(own)
+
+        def pullback(cotangents: list[Any]) -> list[Any]:
+            pairs = [pair for pair in zip(results, cotangents, strict=True) if pair[0].requires_grad]
+            if not pairs:
+                raise GradientError(
+                    "PyTorch has no record of how the result depends on the input. The function may detach it, or go"
+                    " through NumPy. If so, give its gradient as grad_fn."
+                )
+            outputs, weights = zip(*pairs, strict=True)
+            with self._recording():
+                found = torch.autograd.grad(
+                    outputs, own, weights, retain_graph=True, create_graph=any(watched), allow_unused=True
+                )
+            return [
+                torch.zeros_like(x) if gradient is None else gradient for x, gradient in zip(own, found, strict=True)
+            ]
+
+        if any(watched):
+            return results, pullback, extra
+        return (
+            list(map(self.detached, results)),
+            pullback,
+            jax.tree.map(lambda x: x.detach() if self.owns(x) else x, extra),
+        )
+
+    def with_pullback(
+        self, name: str, forward: Callable[[list[Any]], tuple[list[Any], Pullback]], inputs: list[Any]
+    ) -> list[Any]:
+        return list(_function_class(self.module).apply(name, forward, *inputs))
+
+
+def _carrier(dtype: np.dtype) -> np.dtype:
+    """NumPy's DLPack does not know bfloat16 and its kin, so they cross as integers."""
+    return dtype if dtype.kind in "biufc" and dtype.isbuiltin == 1 else np.dtype(f"int{8 * dtype.itemsize}")
+
+
+@functools.cache
+def _function_class(torch: Any) -> Any:
+    class Foreign(torch.autograd.Function):  # type: ignore[misc]
+        @staticmethod
+        def forward(context: Any, name: str, forward: Any, *inputs: Any) -> tuple[Any, ...]:
+            results, context.pullback = forward([x.detach() for x in inputs])
+            context.function_name = name
+            context.save_for_backward(*inputs)
+            return tuple(results)
+
+        @staticmethod
+        def backward(context: Any, *cotangents: Any) -> tuple[Any, ...]:
+            name = context.function_name
+
+            def refuse(_: list[Any]) -> list[Any]:
+                raise GradientError(SECOND_DERIVATIVE.format(name))
+
+            def gradients(given: list[Any]) -> tuple[list[Any], Pullback]:
+                return context.pullback(given[: len(cotangents)]), refuse
+
+            # Tied to the inputs, so that a second derivative meets the refusal instead of a constant.
+            return None, None, *Foreign.apply(name, gradients, *cotangents, *context.saved_tensors)
+
+    return Foreign

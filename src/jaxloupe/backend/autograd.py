@@ -1,0 +1,103 @@
+"""`AutoGrad`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import PyTree
+
+from jaxloupe.backend.adapters import JAX, NUMPY, framework_of
+from jaxloupe.backend.adapters.base import Framework
+from jaxloupe.backend.conversion import converted
+from jaxloupe.backend.gradients import value_and_gradient
+from jaxloupe.pytree.leaves import inside_equinox_module
+
+__all__ = ["AutoGrad"]
+
+
+class AutoGrad:
+    """The gradient of a scalar function, taken by the framework that the variable belongs to.
+
+    The variable is any pytree; leaves that are not floating get None. JAX takes NumPy arrays and Python floats.
+
+    Examples:
+        >>> autograd = jl.backend.AutoGrad()
+        >>> autograd.set_function(lambda x, scale: scale * (x**2).sum())
+        >>> autograd.gradient_and_value(jnp.array([3.0]), scale=2)
+        (Array([12.], dtype=float32), Array(18., dtype=float32))
+    """
+
+    def __init__(self) -> None:
+        self._function: Callable[..., Any] | None = None
+        self._compiled: dict[tuple[Framework, bool], Callable[..., Any]] = {}
+
+    def set_function(self, function: Callable[..., Any]) -> None:
+        """It is called as `function(variable, **kwargs)`. Functions that were handed out earlier follow the change."""
+        if not callable(function):
+            raise TypeError(f"set_function takes a function, not {function!r}.")
+        self._function, self._compiled = function, {}
+
+    def gradient(self, variable: PyTree, **kwargs: Any) -> PyTree:
+        """With respect to `variable`, and in its structure."""
+        return self._evaluate(False, False, variable, **kwargs)[0]
+
+    def gradient_and_value(self, variable: PyTree, has_aux: bool = False, **kwargs: Any) -> tuple[PyTree, Any]:
+        """`(gradient, value)`. With `has_aux` the function returns a pair, and this `(gradient, (value, aux))`."""
+        return self._evaluate(has_aux, False, variable, **kwargs)
+
+    def get_gradient_jit_fn(self) -> Callable[..., PyTree]:
+        """`gradient`, compiled for JAX and TensorFlow. PyTorch cannot compile its own `autograd.grad`."""
+        return lambda variable, **kwargs: self._evaluate(False, True, variable, **kwargs)[0]
+
+    def get_gradient_and_value_jit_fn(
+        self, has_aux: bool = False, disable_jit: bool = False
+    ) -> Callable[..., tuple[PyTree, Any]]:
+        """`gradient_and_value`, compiled likewise unless `disable_jit` is set."""
+        return functools.partial(self._evaluate, has_aux, not disable_jit)
+
+    def _evaluate(self, has_aux: bool, is_compiled: bool, /, variable: PyTree, **kwargs: Any) -> tuple[PyTree, Any]:
+        function, compiled = self._function, self._compiled
+        if function is None:
+            raise ValueError("AutoGrad has no function yet. Call set_function first.")
+        framework, variable = as_differentiable(variable)
+
+        def evaluate(variable: PyTree, kwargs: dict[str, Any]) -> tuple[PyTree, Any]:
+            return _gradient_and_value(framework, functools.partial(function, **kwargs), variable, has_aux)
+
+        if is_compiled and (framework, has_aux) not in compiled:
+            compiled[framework, has_aux] = framework.compiled_with_gradients(evaluate)
+        return (compiled[framework, has_aux] if is_compiled else evaluate)(variable, kwargs)
+
+
+def as_differentiable(tree: PyTree) -> tuple[Framework, PyTree]:
+    """Its framework, and the tree without any record of how it was computed."""
+    framework = framework_of(tree)
+    if framework is None or framework is NUMPY or framework is JAX:
+        leaves, treedef = jax.tree.flatten(converted(tree, JAX))
+        pairs = zip(leaves, inside_equinox_module(tree), strict=True)
+        arrays = [jnp.asarray(leaf) if type(leaf) is float and not is_setting else leaf for leaf, is_setting in pairs]
+        return JAX, jax.tree.unflatten(treedef, arrays)
+    return framework, jax.tree.map(
+        lambda x: framework.detached(x) if framework.owns(x) else x, converted(tree, framework)
+    )
+
+
+def _gradient_and_value(
+    framework: Framework, fun: Callable[[Any], Any], x: PyTree, has_aux: bool
+) -> tuple[PyTree, Any]:
+    def scalar_and_aux(x: PyTree) -> tuple[Any, Any]:
+        output = fun(x)
+        if has_aux and not (isinstance(output, tuple | list) and len(output) == 2):
+            raise TypeError("With has_aux=True the function must return a pair: the value, and anything else.")
+        value, aux = output if has_aux else (output, None)
+        if isinstance(value, tuple | list) or tuple(getattr(value, "shape", ())):
+            found = f"the shape {tuple(value.shape)}" if hasattr(value, "shape") else "a sequence. Pass has_aux=True"
+            raise TypeError(f"A gradient needs a scalar, and the function returned {found}.")
+        return value, aux
+
+    value, aux, gradient = value_and_gradient(framework, scalar_and_aux, x)
+    return gradient, (value, aux) if has_aux else value

@@ -1,0 +1,81 @@
+"""From a function of one sample to a function of a batch, and from many batch axes to one."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxloupe.backend.compiling import with_fallback
+from jaxloupe.backend.trees import is_array, reshaped, take
+
+
+def over_leading_axis(fun: Callable[..., Any]) -> Callable[..., Any]:
+    """`jax.vmap`, which also maps keywords, and passes scalars and other leaves to every sample."""
+
+    @functools.wraps(fun, updated=())
+    def mapped(*args: Any, **kwargs: Any) -> Any:
+        batches, sample = _sampler(fun, args, kwargs)
+        return jax.vmap(sample)(*batches)
+
+    return mapped
+
+
+def batched(fun: Callable[..., Any]) -> Callable[..., Any]:
+    """Compiled and vectorised if JAX can trace it, and otherwise a loop."""
+
+    @functools.wraps(fun, updated=())
+    def looped(*args: Any) -> Any:
+        batches, sample = _sampler(fun, args, {})
+        results = [sample(*row) for row in zip(*batches, strict=True)]
+        return jax.tree.map(lambda *leaves: jnp.stack(leaves), *results)
+
+    return with_fallback(jax.jit(over_leading_axis(fun)), looped)
+
+
+def _sampler(fun: Callable[..., Any], args: Any, kwargs: Any) -> tuple[list[Any], Callable[..., Any]]:
+    batches, frame = take((args, kwargs), lambda leaf: is_array(leaf) and leaf.ndim > 0)
+    if not batches:
+        raise ValueError(
+            f"{name_of(fun)} is written for one sample, so it needs an array with a batch axis to map over."
+        )
+
+    def sample(*leaves: Any) -> Any:
+        args, kwargs = frame.around(leaves)
+        return fun(*args, **kwargs)
+
+    return batches, sample
+
+
+def name_of(fun: object) -> str:
+    return getattr(fun, "__name__", None) or getattr(getattr(fun, "func", None), "__name__", type(fun).__name__)
+
+
+def batch_shape(name: str, arrays: Sequence[Any], sample_ndim: int) -> tuple[int, ...]:
+    shapes = [tuple(array.shape) for array in arrays]
+    batches = {shape[: len(shape) - sample_ndim] for shape in shapes}
+    if len(batches) != 1 or min(map(len, shapes)) < sample_ndim:
+        raise ValueError(
+            f"{name} takes arrays whose last {sample_ndim} axes are a sample (sample_ndim) and whose other axes agree,"
+            f" not {' and '.join(map(str, shapes)) or 'none'}."
+        )
+    return batches.pop()
+
+
+def with_one_batch_axis(fun: Callable[[Any], Any], name: str, sample_ndim: int, x: Any) -> Any:
+    """`fun(x)`, for which `x`'s batch axes are merged, and its results' are taken apart again."""
+    arrays, frame = take(x, is_array)
+    batch = batch_shape(name, arrays, sample_ndim)
+    count = math.prod(batch)
+
+    def apart(result: Any) -> Any:
+        shape = tuple(getattr(result, "shape", ()))
+        if shape[:1] != (count,):
+            raise ValueError(f"{name} was given a batch of {count}, and returned the shape {shape}.")
+        return reshaped(result, batch + shape[1:])
+
+    return jax.tree.map(apart, fun(frame.around([reshaped(a, (count, *a.shape[len(batch) :])) for a in arrays])))

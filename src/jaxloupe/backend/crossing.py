@@ -1,0 +1,117 @@
+"""A call from one framework into another with concrete arrays, through which the caller's gradients flow."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxloupe.backend.adapters import NUMPY
+from jaxloupe.backend.adapters.base import COMPLEX_DERIVATIVE, SECOND_DERIVATIVE, Framework, Pullback
+from jaxloupe.backend.conversion import converted, like
+from jaxloupe.backend.gradients import pulled_back
+from jaxloupe.backend.implementation import Implementation
+from jaxloupe.backend.trees import Frame, is_array, is_inexact, take
+from jaxloupe.errors import GradientError
+
+Linearize = Callable[[Any], tuple[Any, Pullback]]
+"""Gives a value, and the pullback from its floating leaves to those of the input."""
+
+
+def cross(caller: Framework, own: Implementation, x: Any) -> Any:
+    if not _is_watched(caller, x):
+        return plainly(caller, own.framework, own.value, x)
+
+    def linearize(x: Any) -> tuple[Any, Pullback]:
+        if own.is_given:
+            return _by_gradient(own, x)
+        if own.framework is NUMPY:
+            return own.value(x), lambda _: own.gradient_alone(x)
+        return _by_framework(own, x)
+
+    return _attached(caller, own, linearize, x)
+
+
+def cross_for_gradient(caller: Framework, own: Implementation, fun: Callable[[Any], Any], x: Any) -> Any:
+    """Its result refuses to be differentiated, where to be a constant would be wrong."""
+    if not _is_watched(caller, x):
+        return plainly(caller, own.framework, fun, x)
+
+    def refuse(_: list[Any]) -> NoReturn:
+        raise GradientError(SECOND_DERIVATIVE.format(own.name))
+
+    return _attached(caller, own, lambda x: (fun(x), refuse), x)
+
+
+def plainly(caller: Framework, framework: Framework, fun: Callable[[Any], Any], x: Any) -> Any:
+    return _returned(caller, fun(converted(x, framework)), x)
+
+
+def _returned(caller: Framework, results: Any, x: Any) -> Any:
+    style = next(filter(caller.owns, jax.tree.leaves(x)), None)
+    return like(jax.tree.map(lambda leaf: np.asarray(leaf) if type(leaf) is float else leaf, results), caller, style)
+
+
+def _is_watched(caller: Framework, x: Any) -> bool:
+    return any(caller.owns(leaf) and caller.is_watched(leaf) and is_inexact(leaf) for leaf in jax.tree.leaves(x))
+
+
+def _attached(caller: Framework, own: Implementation, linearize: Linearize, x: Any) -> Any:
+    floats, frame = take(x, is_inexact)
+    inputs = converted(floats, caller)
+    result_frames: list[Frame] = []
+
+    def forward(inputs: list[Any]) -> tuple[list[Any], Pullback]:
+        value, pullback = linearize(converted(frame.around(inputs), own.framework))
+        results, result_frame = take(_returned(caller, value, x), is_inexact)
+        result_frames.append(result_frame)
+
+        def backward(cotangents: list[Any]) -> list[Any]:
+            gradients = pullback(converted(cotangents, own.framework, warn=False))
+            pairs = zip(gradients, inputs, strict=True)
+            return [caller.cast(like(gradient, caller, x), caller.dtype_of(x)) for gradient, x in pairs]
+
+        return results, backward
+
+    results = caller.with_pullback(own.name, forward, inputs)
+    return result_frames[0].around(results)
+
+
+def _by_gradient(own: Implementation, x: Any) -> tuple[Any, Pullback]:
+    value, gradient = own.value_and_gradient(x)
+    inputs, frame = take(x, is_inexact)
+    if not is_array(value) and not isinstance(value, float):
+        raise GradientError(f"{own.name} has a gradient only if its result is one floating array.")
+
+    def pullback(cotangents: list[Any]) -> list[Any]:
+        _refuse_complex(own, [*inputs, *cotangents])
+        (cotangent,), gradients = converted((cotangents, frame.taken_from(gradient)), NUMPY)
+        return pulled_back(own.name, cotangent, inputs, gradients)
+
+    return value, pullback
+
+
+def _by_framework(own: Implementation, x: Any) -> tuple[Any, Pullback]:
+    inputs, frame = take(x, is_inexact)
+    result_frames: list[Frame] = []
+
+    def flat(inputs: list[Any]) -> tuple[list[Any], Any]:
+        results, result_frame = take(own.value(frame.around(inputs)), is_inexact)
+        result_frames.append(result_frame._replace(others=()))
+        return results, result_frame.others
+
+    results, pullback, others = own.framework.vjp(flat, inputs)
+
+    def checked(cotangents: list[Any]) -> list[Any]:
+        _refuse_complex(own, [*inputs, *cotangents])
+        return pullback(cotangents)
+
+    return result_frames[0]._replace(others=others).around(results), checked
+
+
+def _refuse_complex(own: Implementation, arrays: list[Any]) -> None:
+    if any(jnp.issubdtype(own.framework.dtype_of(array), jnp.complexfloating) for array in arrays):
+        raise GradientError(COMPLEX_DERIVATIVE.format(own.name))

@@ -1,0 +1,65 @@
+"""The arrays in pytrees of any framework."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxloupe.backend.adapters import owner_of
+
+
+def map_arrays(fun: Callable[[Any], Any], trees: Iterable[Any]) -> list[Any]:
+    """A tree in which no leaf changes stays the same object, so a function can still write to it."""
+    mapped = []
+    for tree in trees:
+        leaves, treedef = jax.tree.flatten(tree)
+        new = list(map(fun, leaves))
+        mapped.append(tree if all(map(operator.is_, leaves, new)) else jax.tree.unflatten(treedef, new))
+    return mapped
+
+
+def is_array(leaf: object) -> bool:
+    return owner_of(leaf) is not None
+
+
+def is_inexact(leaf: object) -> bool:
+    owner = owner_of(leaf)
+    return owner is not None and jnp.issubdtype(owner.dtype_of(leaf), jnp.inexact)
+
+
+def reshaped(array: Any, shape: tuple[int, ...]) -> Any:
+    owner = owner_of(array)
+    assert owner is not None
+    return owner.module.reshape(array, shape)
+
+
+class Frame(NamedTuple):
+    """A pytree from which some leaves were taken out. It does not hold them, since they may be tracers."""
+
+    treedef: Any
+    is_taken: tuple[bool, ...]
+    others: tuple[Any, ...]
+
+    def around(self, taken: Sequence[Any]) -> Any:
+        given, pairs = iter(taken), zip(self.others, self.is_taken, strict=True)
+        return jax.tree.unflatten(self.treedef, [next(given) if is_taken else leaf for leaf, is_taken in pairs])
+
+    def emptied(self) -> Frame:
+        """With None for the other leaves, as a gradient has."""
+        return self._replace(others=(None,) * len(self.others))
+
+    def taken_from(self, tree: Any) -> list[Any]:
+        """The same leaves of another tree, which may have None for the others."""
+        return list(itertools.compress(self.treedef.flatten_up_to(tree), self.is_taken))
+
+
+def take(tree: Any, is_wanted: Callable[[Any], bool]) -> tuple[list[Any], Frame]:
+    leaves, treedef = jax.tree.flatten(tree)
+    is_taken = tuple(map(is_wanted, leaves))
+    others = tuple(None if taken else leaf for leaf, taken in zip(leaves, is_taken, strict=True))
+    return list(itertools.compress(leaves, is_taken)), Frame(treedef, is_taken, others)
