@@ -4,6 +4,7 @@ import sys
 import timeit
 from functools import partial
 from operator import methodcaller
+from statistics import median
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +15,10 @@ from timing import Report
 from jaxloupe import backend
 
 
-def best(*jobs, number):
-    """Seconds for each call. The jobs take turns, so that a busy spell slows all alike."""
-    rounds = [[timeit.timeit(job, number=number) / number for job in jobs] for _ in range(30)]
-    return [min(times) for times in zip(*rounds, strict=True)]
+def typical(*jobs, number):
+    """Median seconds for each call. The jobs take turns, so that a busy spell slows all alike."""
+    rounds = [[timeit.timeit(job, number=number) / number for job in jobs] for _ in range(101)]
+    return [median(times) for times in zip(*rounds, strict=True)]
 
 
 def sharing(report):
@@ -34,7 +35,7 @@ def sharing(report):
             lambda: torch.from_numpy(np.array(array)),
         ),
     ]:
-        shared, copied = best(ours, copy, number=2)
+        (shared,), (copied,) = typical(ours, number=20), typical(copy, number=1)
         ratio = copied / shared
         report.row(
             f"Sharing 100 MB, {name}", f"{shared * 1e6:.0f} µs", f"{ratio:.0f}× as fast", "100×", met=ratio >= 100
@@ -43,7 +44,7 @@ def sharing(report):
 
 def input_for_100_microseconds(make, fun):
     size = 64
-    while best(partial(fun, make(size)), number=5)[0] < 90e-6:
+    while typical(partial(fun, make(size)), number=5)[0] < 90e-6:
         size = int(size * 1.15)
     return make(size)
 
@@ -71,7 +72,7 @@ def calls(plain, agnostic, framework, wait):
     x = input_for_100_microseconds(
         lambda size: backend.convert(np.ones((size, 16), "float32"), framework), lambda x: wait(plain(x))
     )
-    return best(lambda: wait(plain(x)), lambda: wait(agnostic(x)), number=200)
+    return typical(lambda: wait(plain(x)), lambda: wait(agnostic(x)), number=50)
 
 
 if __name__ == "__main__":

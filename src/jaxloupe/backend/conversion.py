@@ -87,12 +87,13 @@ def _converted_array(array: Any, source: Framework, target: Framework, share: bo
         result = target.from_accelerator(source.exported(array, copy=not share))
     if result is None:
         host = source.to_host(array)
-        if not (jnp.issubdtype(host.dtype, jnp.number) or host.dtype == bool) or host.dtype.kind == "m":
+        if host.dtype.kind not in "biufc" and not (host.dtype.kind == "V" and jnp.issubdtype(host.dtype, jnp.number)):
             raise TypeError(f"it has the dtype {host.dtype}, which is not a number's.")
         dtype = target.stored_dtype(host.dtype if host.dtype.isnative else host.dtype.newbyteorder("="))
-        if share and dtype != host.dtype:
-            raise LeafError(f"its memory cannot be shared, since {host.dtype} has to become {dtype}.")
-        check_fits(host, dtype)
+        if dtype != host.dtype:
+            if share:
+                raise LeafError(f"its memory cannot be shared, since {host.dtype} has to become {dtype}.")
+            check_fits(host, dtype)
         result = target.from_host(host if share else _aligned_copy(host, dtype))
     # A NumPy scalar cannot be written to, and an empty array has nothing to share.
     has_memory = share and not isinstance(array, np.generic) and 0 not in array.shape

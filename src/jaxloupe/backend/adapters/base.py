@@ -38,7 +38,8 @@ def writable_view(array: HostArray) -> HostArray:
     """DLPack will not hand a read-only array to a framework that has none. Whoever asked to share it knows that."""
     if array.flags.writeable:
         return array
-    interface = {**array.__array_interface__, "data": (array.ctypes.data, False)}
+    interface = dict(array.__array_interface__)
+    interface["data"] = interface["data"][0], False
     return np.asarray(types.SimpleNamespace(__array_interface__=interface, base=array))
 
 

@@ -25,36 +25,32 @@ class Torch(Framework):
         return isinstance(leaf, getattr(sys.modules.get("torch"), "Tensor", ()))
 
     def dtype_of(self, array: Any) -> np.dtype:
-        name = str(array.dtype).removeprefix("torch.")
-        if not hasattr(jnp, name):
-            raise TypeError(f"only PyTorch has the dtype {name}.")
-        return np.dtype(getattr(jnp, name))
-
-    def _own_dtype(self, dtype: np.dtype) -> Any:
-        if not hasattr(self.module, dtype.name) or dtype.name in ("int2", "int4", "uint2", "uint4"):
-            raise TypeError(f"PyTorch has no dtype {dtype.name}.")
-        return getattr(self.module, dtype.name)
+        return _numpy_dtype(array.dtype)
 
     def cast(self, array: Any, dtype: np.dtype) -> Any:
-        return array.to(self._own_dtype(dtype))
+        return array.to(_torch_dtype(self.module, dtype))
 
     def _plain(self, array: Any) -> Any:
         """DLPack knows nothing of a conjugation or a negation that is still to be done."""
         if array.layout != self.module.strided or array.is_meta or array.is_nested:
             raise TypeError("it is not a dense tensor that holds data.")
-        return array.detach().resolve_conj().resolve_neg()
+        is_plain = not (array.requires_grad or array.is_conj() or array.is_neg())
+        return array if is_plain else array.detach().resolve_conj().resolve_neg()
 
     def to_host(self, array: Any) -> HostArray:
         dtype, tensor = self.dtype_of(array), self._plain(array).cpu()
-        return np.from_dlpack(tensor.view(self._own_dtype(_carrier(dtype)))).view(dtype)
+        if _carrier(dtype) is dtype:
+            return np.from_dlpack(tensor)
+        return np.from_dlpack(tensor.view(_torch_dtype(self.module, _carrier(dtype)))).view(dtype)
 
     def from_host(self, array: HostArray) -> Any:
-        dtype = self._own_dtype(array.dtype)
+        dtype = _torch_dtype(self.module, array.dtype)
         if not array.size:
             return self.module.empty(array.shape, dtype=dtype, device="cpu")
         if any(stride < 0 or stride % array.itemsize for stride in array.strides):
             array = array.copy()
-        return self.module.from_dlpack(writable_view(array.view(_carrier(array.dtype)))).view(dtype)
+        tensor = self.module.from_dlpack(writable_view(array.view(_carrier(array.dtype))).__dlpack__())
+        return tensor if tensor.dtype is dtype else tensor.view(dtype)
 
     def address(self, array: Any) -> int | None:
         return array.data_ptr()
@@ -146,6 +142,21 @@ class Torch(Framework):
         self, name: str, forward: Callable[[list[Any]], tuple[list[Any], Pullback]], inputs: list[Any]
     ) -> list[Any]:
         return list(_function_class(self.module).apply(name, forward, *inputs))
+
+
+@functools.cache
+def _numpy_dtype(dtype: Any) -> np.dtype:
+    name = str(dtype).removeprefix("torch.")
+    if not hasattr(jnp, name):
+        raise TypeError(f"only PyTorch has the dtype {name}.")
+    return np.dtype(getattr(jnp, name))
+
+
+@functools.cache
+def _torch_dtype(torch: Any, dtype: np.dtype) -> Any:
+    if not hasattr(torch, dtype.name) or dtype.name in ("int2", "int4", "uint2", "uint4"):
+        raise TypeError(f"PyTorch has no dtype {dtype.name}.")
+    return getattr(torch, dtype.name)
 
 
 def _carrier(dtype: np.dtype) -> np.dtype:
