@@ -224,3 +224,35 @@ def test_pytorch_value_and_grad_evaluates_once_and_leaves_parameters_alone():
         assert (first.shape, first.requires_grad, extra, layer.weight.grad) == ((4,), False, "extra", None)
         close(gradient, layer.weight.detach().expand(4, 2))
     assert len(calls) == 2
+
+
+def test_pytorchs_named_results_are_converted():
+    assert backend.detect_framework(convert(torch.sort(torch.ones(2)), "jax").values) == "jax"
+    x = torch.tensor([3.0, 1.0], requires_grad=True)
+    assert backend.make_agnostic_simple(implementation="torch")(torch.sort)(jnp.array([3, 1])).indices.tolist() == [
+        1,
+        0,
+    ]
+    with pytest.raises(jl.JaxloupeError, match="no record"):
+        make_agnostic(implementation="torch", value_fn=lambda y: y.detach() @ x).get_grad(X[0])
+
+
+def test_nothing_is_lost_silently():
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward mode"):
+        energy("numpy")(torch.autograd.forward_ad.make_dual(torch.tensor(X), torch.tensor(X)))
+    large = make_agnostic(
+        implementation="numpy",
+        value_fn=lambda x: np.full(len(x), 2**40),
+        result_shape=jax.ShapeDtypeStruct((), "int32"),
+    )
+    with pytest.raises(Exception, match="does not fit in int32"):
+        jax.jit(large)(X).block_until_ready()
+    with pytest.raises(TypeError, match="floating-point"):
+        jax.jit(energy("numpy").get_grad)(jnp.arange(2))
+
+
+def test_inside_jit_and_shard_map():
+    close(jax.jit(lambda shift: energy("jax")(X) + shift)(1.0), reference(X) + 1)
+    mesh, gradient = jax.sharding.Mesh(np.array(jax.devices()[:2]), "i"), jax.grad(energy("numpy", sample_ndim=2))
+    mapped = jax.shard_map(jax.vmap(gradient), mesh=mesh, in_specs=jax.P("i"), out_specs=jax.P("i"))
+    close(jax.jit(mapped)(X), energy("numpy").get_grad(X))

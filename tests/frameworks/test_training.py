@@ -112,3 +112,34 @@ def test_full_precision(framework, dtype):
     found = convert(backend.full_precision(fun)(given[0], count=given[1]), "numpy")
     assert (found["root"].tolist(), found["root"].dtype, found["count"].dtype) == ([1, 1], dtype, "int32")
     assert backend.full_precision(abs)(convert(X, framework)).dtype == convert(X, framework).dtype
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:torch", "ignore:Guards may run slower")
+def test_a_whole_step_under_torch_compile():
+    autograd, (init, update, get_params) = backend.AutoGrad(), backend.optimizer.adam(0.1)
+    cubes = backend.make_agnostic(implementation="numpy", value_fn=lambda x: (x**3).sum(-1), grad_fn=lambda x: 3 * x**2)
+    doubled = backend.jit(backend.full_precision(backend.create_dispatch(impl_torch=lambda x: 2 * x)), backend="eager")
+    autograd.set_function(cubes)
+
+    def step(state):
+        return update(doubled(autograd.gradient(get_params(state))) + cubes(get_params(state)), state)
+
+    start = init(torch.tensor(X))
+    torch.testing.assert_close(backend.jit(step, backend="aot_eager")(start), step(start))
+
+
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_autograd_inside_autograd(framework):
+    inner, outer = backend.AutoGrad(), backend.AutoGrad()
+    inner.set_function(lambda x: x[1] ** 3)
+    outer.set_function(lambda x: inner.gradient(x)[1] * x[1])
+    assert convert(outer.gradient(convert(X, framework)), "numpy").tolist() == [0, 36, 0]
+
+
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_adam_moves_python_floats_and_copies_its_start(framework):
+    (init, update, get_params), start = backend.optimizer.adam(0.5), X.copy()
+    state = init({"a": 1.0, "b": convert(start, framework, share=framework == "pytorch")})
+    start += 100
+    found = convert(get_params(update({"a": 3.0, "b": None}, state)), "numpy")
+    assert (float(found["a"]), found["b"].tolist()) == (pytest.approx(0.5, abs=1e-4), X.tolist())

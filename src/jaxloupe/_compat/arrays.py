@@ -43,6 +43,12 @@ def converted(array: Any, dtype: Any, weak_type: bool) -> Shaped[Array, "..."]:
     return lax._convert_element_type(array, dtype, weak_type, warn_on_complex_to_real_cast=False)
 
 
+def varying_like(array: Any, others: Sequence[Any]) -> Any:
+    """Inside `shard_map`, JAX takes a callback's result to be the same on every device."""
+    axes = frozenset().union(*(jax.typeof(other).mat.varying for other in others)) - jax.typeof(array).mat.varying
+    return jax.lax.pcast(array, tuple(sorted(axes, key=str)), to="varying") if axes else array
+
+
 def is_on_one_local_cpu(array: Any) -> bool:
     sharding = array.sharding
     return type(sharding) is SingleDeviceSharding and _is_local_cpu(sharding._device)

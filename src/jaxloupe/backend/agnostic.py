@@ -11,6 +11,7 @@ from jaxtyping import PyTree
 
 from jaxloupe.backend.adapters import JAX, NUMPY, framework_named, framework_of
 from jaxloupe.backend.adapters.base import Framework
+from jaxloupe.backend.adapters.for_torch import outside_torch_compile
 from jaxloupe.backend.batches import name_of, with_one_batch_axis
 from jaxloupe.backend.conversion import converted
 from jaxloupe.backend.crossing import cross, cross_for_gradient
@@ -51,6 +52,11 @@ class FrameworkAgnosticFunction:
         own = self._eager
         if own.framework.owns(x) and not (own.is_given and own.framework.is_watched(x)):
             return own.value(x)
+        return self._value_for_another(x)
+
+    @outside_torch_compile
+    def _value_for_another(self, x: PyTree) -> PyTree:
+        own = self._eager
         caller = _caller(self._own.framework, x)
         if caller is None:
             return HostCall(self._own, self._samples, x, is_array).value(x)
@@ -58,11 +64,13 @@ class FrameworkAgnosticFunction:
 
     __call__ = get_value
 
+    @outside_torch_compile
     def get_grad(self, x: PyTree) -> PyTree:
         """The gradient for each sample, in the shape of `x`. For a result that has axes, those come first."""
         caller = _caller(self._own.framework, x)
         return self.get_value_and_grad(x)[1] if caller is None else self._derived(caller, self._eager.gradient_alone, x)
 
+    @outside_torch_compile
     def get_value_and_grad(self, x: PyTree) -> tuple[PyTree, PyTree]:
         """Both, from one evaluation unless `value_fn` and `grad_fn` are all that there is."""
         caller = _caller(self._own.framework, x)
@@ -162,6 +170,7 @@ def make_agnostic_simple(
         own = Implementation(framework, name_of(fun), value, both=automatic(framework, value, samples.result_ndim))
 
         @functools.wraps(fun, updated=())
+        @outside_torch_compile
         def agnostic(*args: Any, **kwargs: Any) -> Any:
             caller = _caller(framework, (args, kwargs))
             if caller is None:

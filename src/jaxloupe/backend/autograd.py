@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -12,17 +13,21 @@ from jaxtyping import PyTree
 
 from jaxloupe.backend.adapters import JAX, NUMPY, framework_of
 from jaxloupe.backend.adapters.base import Framework
+from jaxloupe.backend.adapters.for_torch import outside_torch_compile
 from jaxloupe.backend.conversion import converted
 from jaxloupe.backend.gradients import value_and_gradient
 from jaxloupe.pytree.leaves import inside_equinox_module
 
 __all__ = ["AutoGrad"]
 
+_is_differentiating = contextvars.ContextVar("is_differentiating", default=False)
+
 
 class AutoGrad:
     """The gradient of a scalar function, taken by the framework that the variable belongs to.
 
     The variable is any pytree; leaves that are not floating get None. JAX takes NumPy arrays and Python floats.
+    As with `torch.autograd.grad`, PyTorch's results carry no graph, except inside another `AutoGrad`'s function.
 
     Examples:
         >>> autograd = jl.backend.AutoGrad()
@@ -59,11 +64,12 @@ class AutoGrad:
         """`gradient_and_value`, compiled likewise unless `disable_jit` is set."""
         return functools.partial(self._evaluate, has_aux, not disable_jit)
 
+    @outside_torch_compile
     def _evaluate(self, has_aux: bool, is_compiled: bool, /, variable: PyTree, **kwargs: Any) -> tuple[PyTree, Any]:
         function, compiled = self._function, self._compiled
         if function is None:
             raise ValueError("AutoGrad has no function yet. Call set_function first.")
-        framework, variable = as_differentiable(variable)
+        framework, variable = as_differentiable(variable, detach=not _is_differentiating.get())
 
         def evaluate(variable: PyTree, kwargs: dict[str, Any]) -> tuple[PyTree, Any]:
             return _gradient_and_value(framework, functools.partial(function, **kwargs), variable, has_aux)
@@ -73,8 +79,8 @@ class AutoGrad:
         return (compiled[framework, has_aux] if is_compiled else evaluate)(variable, kwargs)
 
 
-def as_differentiable(tree: PyTree) -> tuple[Framework, PyTree]:
-    """Its framework, and the tree without any record of how it was computed."""
+def as_differentiable(tree: PyTree, *, detach: bool = True) -> tuple[Framework, PyTree]:
+    """Its framework, and the tree in that framework."""
     framework = framework_of(tree)
     if framework is None or framework is NUMPY or framework is JAX:
         leaves, treedef = jax.tree.flatten(converted(tree, JAX))
@@ -82,7 +88,7 @@ def as_differentiable(tree: PyTree) -> tuple[Framework, PyTree]:
         arrays = [jnp.asarray(leaf) if type(leaf) is float and not is_setting else leaf for leaf, is_setting in pairs]
         return JAX, jax.tree.unflatten(treedef, arrays)
     return framework, jax.tree.map(
-        lambda x: framework.detached(x) if framework.owns(x) else x, converted(tree, framework)
+        lambda x: framework.detached(x) if detach and framework.owns(x) else x, converted(tree, framework)
     )
 
 
@@ -99,5 +105,9 @@ def _gradient_and_value(
             raise TypeError(f"A gradient needs a scalar, and the function returned {found}.")
         return value, aux
 
-    value, aux, gradient = value_and_gradient(framework, scalar_and_aux, x)
+    outer = _is_differentiating.set(True)
+    try:
+        value, aux, gradient = value_and_gradient(framework, scalar_and_aux, x)
+    finally:
+        _is_differentiating.reset(outer)
     return gradient, (value, aux) if has_aux else value

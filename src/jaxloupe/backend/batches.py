@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxloupe.backend.adapters.for_torch import outside_torch_compile
 from jaxloupe.backend.compiling import with_fallback
 from jaxloupe.backend.trees import is_array, reshaped, take
 
@@ -66,6 +67,7 @@ def batch_shape(name: str, arrays: Sequence[Any], sample_ndim: int) -> tuple[int
     return batches.pop()
 
 
+@outside_torch_compile
 def with_one_batch_axis(fun: Callable[[Any], Any], name: str, sample_ndim: int, x: Any) -> Any:
     """`fun(x)`, for which `x`'s batch axes are merged, and its results' are taken apart again."""
     arrays, frame = take(x, is_array)

@@ -14,6 +14,8 @@ from jaxtyping import PyTree
 
 from jaxloupe.backend.adapters import JAX, NUMPY, TORCH, framework_named, framework_of, owner_of
 from jaxloupe.backend.adapters.base import Framework, HostArray
+from jaxloupe.backend.adapters.for_torch import outside_torch_compile
+from jaxloupe.backend.trees import with_named_tuples
 from jaxloupe.pytree.leaves import LeafError, check_fits
 
 _ALIGNMENT = 64
@@ -48,11 +50,14 @@ def convert(tree: PyTree, framework: str, *, share: bool = False) -> PyTree:
     return converted(tree, target, share=share)
 
 
+@outside_torch_compile
 def converted(tree: PyTree, target: Framework, *, share: bool = False, warn: bool = True) -> PyTree:
     narrowed: list[str] = []
 
     def one(keys: Any, leaf: Any) -> Any:
         source = owner_of(leaf)
+        if source is None and isinstance(leaf, tuple) and type(opened := with_named_tuples(leaf)) is not type(leaf):
+            return converted(opened, target, share=share, warn=warn)
         if source is None or source is target:
             return leaf
         name = jax.tree_util.keystr(keys) or "the array"
@@ -152,6 +157,7 @@ def to_numpy(x: PyTree, source_framework: str | None = None) -> PyTree:
     return converted(x, NUMPY)
 
 
+@outside_torch_compile
 def from_numpy(x: PyTree, target_framework: str, style: Any = None) -> PyTree:
     """`convert(x, target_framework)`.
 

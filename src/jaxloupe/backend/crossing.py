@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxloupe.backend.adapters import NUMPY
+from jaxloupe.backend.adapters import JAX, NUMPY
 from jaxloupe.backend.adapters.base import COMPLEX_DERIVATIVE, SECOND_DERIVATIVE, Framework, Pullback
 from jaxloupe.backend.conversion import converted, like
 from jaxloupe.backend.gradients import pulled_back
 from jaxloupe.backend.implementation import Implementation
-from jaxloupe.backend.trees import Frame, is_array, is_inexact, take
+from jaxloupe.backend.trees import Frame, is_array, is_inexact, take, with_named_tuples
 from jaxloupe.errors import GradientError
 
 Linearize = Callable[[Any], tuple[Any, Pullback]]
@@ -51,6 +51,8 @@ def plainly(caller: Framework, framework: Framework, fun: Callable[[Any], Any], 
 
 
 def _returned(caller: Framework, results: Any, x: Any) -> Any:
+    if caller is NUMPY and any(map(JAX.is_traced, jax.tree.leaves(results))):
+        return results  # NumPy data that a jitted function closes over.
     style = next(filter(caller.owns, jax.tree.leaves(x)), None)
     return like(jax.tree.map(lambda leaf: np.asarray(leaf) if type(leaf) is float else leaf, results), caller, style)
 
@@ -99,7 +101,7 @@ def _by_framework(own: Implementation, x: Any) -> tuple[Any, Pullback]:
     result_frames: list[Frame] = []
 
     def flat(inputs: list[Any]) -> tuple[list[Any], Any]:
-        results, result_frame = take(own.value(frame.around(inputs)), is_inexact)
+        results, result_frame = take(with_named_tuples(own.value(frame.around(inputs))), is_inexact)
         result_frames.append(result_frame._replace(others=()))
         return results, result_frame.others
 

@@ -12,10 +12,12 @@ import numpy as np
 
 from jaxloupe.backend.adapters import TORCH
 from jaxloupe.backend.adapters.base import Framework, HostArray
+from jaxloupe.backend.adapters.for_torch import outside_torch_compile
 from jaxloupe.backend.conversion import like
 from jaxloupe.backend.trees import is_inexact, reshaped, take
 
 
+@outside_torch_compile
 def value_and_gradient(
     framework: Framework, fun: Callable[[Any], tuple[Any, Any]], x: Any, result_ndim: int | None = 0
 ) -> tuple[Any, Any, Any]:

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxloupe._compat.arrays import varying_like
 from jaxloupe.backend.adapters import JAX, NUMPY
 from jaxloupe.backend.adapters.base import COMPLEX_DERIVATIVE, SECOND_DERIVATIVE, HostArray
 from jaxloupe.backend.batches import batch_shape
@@ -18,6 +19,7 @@ from jaxloupe.backend.conversion import converted
 from jaxloupe.backend.implementation import Implementation, directional
 from jaxloupe.backend.trees import Frame, is_inexact, take
 from jaxloupe.errors import GradientError
+from jaxloupe.pytree.leaves import LeafError, check_fits
 
 
 class Samples(NamedTuple):
@@ -75,6 +77,8 @@ class HostCall:
         if not isinstance(result, jax.ShapeDtypeStruct) or not jnp.issubdtype(result.dtype, jnp.inexact):
             raise GradientError(f"{name} has a gradient only if its result is one floating array.")
         varied = list(compress(arrays, self._is_varied))
+        if not varied:
+            raise TypeError(f"A gradient is taken with respect to floating-point arrays, and {name} was given none.")
         if any(jnp.issubdtype(array.dtype, jnp.complexfloating) for array in (result, *varied)):
             raise GradientError(COMPLEX_DERIVATIVE.format(name))
         types = [jax.ShapeDtypeStruct(result.shape + array.shape[len(self._batch) :], array.dtype) for array in varied]
@@ -90,7 +94,8 @@ class HostCall:
         job = self._job
         callback = _named(lambda *arrays: job.run(method, types, arrays), self._implementation.name)
         whole = jax.tree.map(lambda one: jax.ShapeDtypeStruct(self._batch + one.shape, one.dtype), types)
-        return jax.pure_callback(callback, whole, *arrays, vmap_method="broadcast_all")
+        results = jax.pure_callback(callback, whole, *arrays, vmap_method="broadcast_all")
+        return jax.tree.map(lambda result: varying_like(result, arrays), results)
 
 
 def _named(fun: Callable[..., Any], name: str) -> Callable[..., Any]:
@@ -130,6 +135,10 @@ class _Job(NamedTuple):
                     f"For a batch of {count}, {own.name} or its gradient returned {array.dtype}{list(array.shape)} in"
                     f" place of {expected.dtype}{[count, *expected.shape]}. Check sample_ndim and result_shape."
                 )
+            try:
+                check_fits(array, expected.dtype)
+            except LeafError as error:
+                raise ValueError(f"The result of {own.name} is too large: {error.message}") from None
             return array.astype(expected.dtype, copy=False).reshape(batch + expected.shape)
 
         return jax.tree.map(fitted, types, results)

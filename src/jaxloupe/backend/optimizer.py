@@ -5,15 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
 from jaxloupe.backend.adapters import NUMPY, framework_of
 from jaxloupe.backend.adapters.base import Framework
+from jaxloupe.backend.adapters.for_torch import outside_torch_compile
 from jaxloupe.backend.autograd import as_differentiable
 from jaxloupe.backend.conversion import converted
 from jaxloupe.backend.trees import is_inexact, take
+from jaxloupe.pytree.leaves import inside_equinox_module
 
 __all__ = ["adam"]
 
@@ -26,7 +29,7 @@ class _State(NamedTuple):
 
 
 def adam(
-    step_size: float | Callable[[Any], Any], b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8
+    step_size: float, b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8
 ) -> tuple[Callable[[PyTree], Any], Callable[[PyTree, Any], Any], Callable[[Any], PyTree]]:
     """Adam, as in Optax. Returns `init(x0)`, `update(gradient, state)` and `get_params(state)`.
 
@@ -34,7 +37,7 @@ def adam(
     whose gradient is None, stay as they are.
 
     Args:
-        step_size: A number, or a function of the number of steps taken so far.
+        step_size: The learning rate.
         b1: The decay of the mean gradient.
         b2: The decay of its mean square.
         eps: Added to the root of that.
@@ -47,12 +50,17 @@ def adam(
     if not (0 <= b1 < 1 and 0 <= b2 < 1):
         raise ValueError(f"b1 and b2 must be at least 0 and below 1, not {b1} and {b2}.")
 
+    @outside_torch_compile
     def init(x0: PyTree) -> _State:
         framework, params = (NUMPY, x0) if framework_of(x0) is NUMPY else as_differentiable(x0)
-        leaves = take(params, is_inexact)[0]
+        pairs = zip(jax.tree.leaves(params), inside_equinox_module(params), strict=True)
+        leaves = [np.float32(leaf) if type(leaf) is float and not is_setting else leaf for leaf, is_setting in pairs]
+        leaves, frame = take(converted(jax.tree.unflatten(jax.tree.structure(params), leaves), framework), is_inexact)
+        params = frame.around([leaf * 1 for leaf in leaves])  # A copy, which a later write to x0 leaves alone.
         means, squares = ([framework.module.zeros_like(leaf) for leaf in leaves] for _ in range(2))
         return _State(params, means, squares, converted(np.zeros((), np.int32), framework))
 
+    @outside_torch_compile
     def update(gradient: PyTree, state: _State) -> _State:
         framework = framework_of(state.steps) or NUMPY
         leaves, frame = take(state.params, is_inexact)
@@ -68,14 +76,17 @@ def adam(
         if tuple(getattr(gradient, "shape", ())) != tuple(x.shape):
             raise ValueError(f"A gradient has the shape {np.shape(gradient)}, and its parameter {tuple(x.shape)}.")
         dtype = framework.dtype_of(x)
-        gradient = framework.cast(framework.detached(gradient), dtype) if framework.owns(gradient) else gradient
-        mean, square = b1 * mean + (1 - b1) * gradient, b2 * square + (1 - b2) * abs(gradient) ** 2
+        gradient = gradient if framework.owns(gradient) else converted(np.asarray(gradient, dtype), framework)
+        gradient = framework.cast(framework.detached(gradient), dtype)
+        mean, square = (
+            b1 * mean + (1 - b1) * gradient,
+            b2 * square + (1 - b2) * framework.cast(abs(gradient) ** 2, dtype),
+        )
         # In half precision, 1 - b2 ** t is 0 and eps is lost.
         wide = jnp.promote_types(dtype, "float32") if dtype.itemsize < 4 else dtype
         t = framework.cast(steps + 1, wide)
         change = framework.cast(mean, wide) / (1 - b1**t) / ((framework.cast(square, wide) / (1 - b2**t)) ** 0.5 + eps)
-        rate = step_size(steps) if callable(step_size) else step_size
-        return x - framework.cast(rate * change, dtype), mean, square
+        return x - framework.cast(step_size * change, dtype), mean, square
 
     def get_params(state: _State) -> PyTree:
         return state.params

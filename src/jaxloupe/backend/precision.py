@@ -22,7 +22,8 @@ _HALVES = (np.dtype(jnp.bfloat16), np.dtype("float16"))
 def full_precision(fun: Callable[P, T]) -> Callable[P, T]:
     """Runs `fun` with its float16 and bfloat16 arguments raised to float32, and casts float32 results back.
 
-    If `fun` is a pytree, such as an Equinox model, its own arrays are raised too. Without half-precision arrays
+    If `fun` is a pytree, such as an Equinox model, its own arrays are raised too; a `torch.nn.Module`'s are not.
+    Without half-precision arrays
     nothing is cast, and with both kinds the results stay float32. Gradients flow through the casts.
 
     Examples:

@@ -78,7 +78,7 @@ def init_device(
             changes |= {key: value for key, value in one.without_preallocation.items() if os.environ.get(key) != value}
     if changes and framework is not None and framework.has_started():
         _check_in_effect(framework, device, chosen)
-    if request.named and not chosen:
+    if request.named and not chosen and framework is not NUMPY:
         warnings.warn(f"init_device was asked for {device!r}, but there is no GPU to use. Using the CPU.", stacklevel=2)
     os.environ.update(changes)
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Sequence
@@ -11,8 +13,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxloupe.backend.adapters import owner_of
+from jaxloupe.backend.adapters.for_torch import outside_torch_compile
 
 
+@outside_torch_compile
 def map_arrays(fun: Callable[[Any], Any], trees: Iterable[Any]) -> list[Any]:
     """A tree in which no leaf changes stays the same object, so a function can still write to it."""
     mapped = []
@@ -21,6 +25,21 @@ def map_arrays(fun: Callable[[Any], Any], trees: Iterable[Any]) -> list[Any]:
         new = list(map(fun, leaves))
         mapped.append(tree if all(map(operator.is_, leaves, new)) else jax.tree.unflatten(treedef, new))
     return mapped
+
+
+def with_named_tuples(tree: Any) -> Any:
+    """`torch.sort` and its kin return tuples with fields, of a sort that JAX takes for leaves."""
+
+    def opened(leaf: Any) -> Any:
+        is_struct = isinstance(leaf, tuple) and hasattr(leaf, "n_fields") and any(map(is_array, leaf))
+        return _named_tuple_like(type(leaf))(*leaf) if is_struct else leaf  # type: ignore[arg-type]
+
+    return jax.tree.map(opened, tree)
+
+
+@functools.cache
+def _named_tuple_like(struct: Any) -> Any:
+    return collections.namedtuple(struct.__name__, struct.__match_args__)
 
 
 def is_array(leaf: object) -> bool:

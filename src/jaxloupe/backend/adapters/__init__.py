@@ -10,7 +10,7 @@ from jaxloupe.backend.adapters.base import Framework
 from jaxloupe.backend.adapters.for_jax import Jax
 from jaxloupe.backend.adapters.for_numpy import NumPy
 from jaxloupe.backend.adapters.for_tensorflow import TensorFlow
-from jaxloupe.backend.adapters.for_torch import Torch
+from jaxloupe.backend.adapters.for_torch import Torch, outside_torch_compile
 
 NUMPY, JAX, TORCH, TENSORFLOW = FRAMEWORKS = NumPy(), Jax(), Torch(), TensorFlow()
 
@@ -30,6 +30,7 @@ def owner_of(leaf: Any) -> Framework | None:
     return None
 
 
+@outside_torch_compile
 def framework_of(tree: Any) -> Framework | None:
     """None if it holds no arrays. NumPy arrays go with any other framework's."""
     owners = set(map(owner_of, jax.tree.leaves(tree))) - {None}

@@ -7,7 +7,7 @@ import contextlib
 import importlib
 import sys
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -152,6 +152,16 @@ class Framework(abc.ABC):
 
     def vjp(self, fun: Flat, inputs: list[Any]) -> tuple[list[Any], Pullback, Any]:
         raise GradientError(f"{self.name} cannot differentiate. Give make_agnostic a grad_fn or a value_and_grad_fn.")
+
+    def _connected(self, inputs: list[Any], gradients: Sequence[Any]) -> list[Any]:
+        """Zeros for the inputs that the result does not depend on. If that is all of them, something is amiss."""
+        if all(gradient is None for gradient in gradients):
+            raise GradientError(
+                f"{self.name} has no record of how the result depends on the input. The function may detach it, or go"
+                " through NumPy. If so, give make_agnostic its gradient as grad_fn."
+            )
+        pairs = zip(inputs, gradients, strict=True)
+        return [self.module.zeros_like(x) if gradient is None else gradient for x, gradient in pairs]
 
     def with_pullback(
         self, name: str, forward: Callable[[list[Any]], tuple[list[Any], Pullback]], inputs: list[Any]

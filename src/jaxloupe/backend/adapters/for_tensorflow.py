@@ -85,7 +85,7 @@ class TensorFlow(Framework):
             results, extra = fun(own)
 
         def pullback(cotangents: list[Any]) -> list[Any]:
-            gradients = tape.gradient(results, own, cotangents, unconnected_gradients="zero")
+            gradients = self._connected(own, tape.gradient(results, own, cotangents))
             return list(map(self.module.convert_to_tensor, gradients))
 
         return results, pullback, extra

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,19 @@ from jaxloupe.backend.adapters.base import SECOND_DERIVATIVE, Flat, Framework, H
 from jaxloupe.backend.adapters.for_jax import PLATFORMS
 from jaxloupe.backend.device_names import DeviceName
 from jaxloupe.errors import GradientError
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def outside_torch_compile(fun: F) -> F:
+    """`torch.compile` reads Python code, and fails on JAX's pytrees. This makes it call `fun` as it is."""
+
+    @functools.wraps(fun)
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        compiler = getattr(sys.modules.get("torch"), "compiler", None)
+        return (compiler.disable(fun) if compiler and compiler.is_compiling() else fun)(*args, **kwargs)
+
+    return cast(F, guarded)
 
 
 class Torch(Framework):
@@ -94,6 +107,9 @@ class Torch(Framework):
         return self.module.compile(fun, **options)
 
     def is_watched(self, array: Any) -> bool:
+        return self._is_recorded(array) or self.module.autograd.forward_ad.unpack_dual(array).tangent is not None
+
+    def _is_recorded(self, array: Any) -> bool:
         return array.requires_grad and self.module.is_grad_enabled()
 
     def detached(self, array: Any) -> Any:
@@ -106,7 +122,7 @@ class Torch(Framework):
 
     def vjp(self, fun: Flat, inputs: list[Any]) -> tuple[list[Any], Pullback, Any]:
         """Where an input is watched, the results and the gradients can be differentiated again."""
-        torch, watched = self.module, list(map(self.is_watched, inputs))
+        torch, watched = self.module, list(map(self._is_recorded, inputs))
         with self._recording():
             own = [
                 x.clone() if kept else x.detach().clone().requires_grad_()
@@ -116,19 +132,14 @@ class Torch(Framework):
 
         def pullback(cotangents: list[Any]) -> list[Any]:
             pairs = [pair for pair in zip(results, cotangents, strict=True) if pair[0].requires_grad]
-            if not pairs:
-                raise GradientError(
-                    "PyTorch has no record of how the result depends on the input. The function may detach it, or go"
-                    " through NumPy. If so, give its gradient as grad_fn."
-                )
-            outputs, weights = zip(*pairs, strict=True)
-            with self._recording():
-                found = torch.autograd.grad(
-                    outputs, own, weights, retain_graph=True, create_graph=any(watched), allow_unused=True
-                )
-            return [
-                torch.zeros_like(x) if gradient is None else gradient for x, gradient in zip(own, found, strict=True)
-            ]
+            found = [None] * len(own)
+            if pairs:
+                outputs, weights = zip(*pairs, strict=True)
+                with self._recording():
+                    found = torch.autograd.grad(
+                        outputs, own, weights, retain_graph=True, create_graph=any(watched), allow_unused=True
+                    )
+            return self._connected(own, found)
 
         if any(watched):
             return results, pullback, extra
