@@ -8,7 +8,7 @@ import pytest
 from flax import nnx
 from jax.extend.core import Var
 
-from jaxloupe._compat import arrays, frameworks, hlo, jaxprs, jits, lowering, stacks
+from jaxloupe._compat import arrays, equations, frameworks, hlo, jaxprs, jits, lowering, runtimes, stacks, trace_events
 
 X = jnp.ones(3)
 
@@ -144,3 +144,27 @@ def test_concrete_work_under_jit():
 def test_where_nnx_keeps_sharding_names():
     variable = nnx.Param(X, out_sharding=("d",), eager_sharding=False)
     assert frameworks.static_attributes(variable)[frameworks.NNX_SHARDING_KEY] == ("d",)
+
+
+def test_only_a_real_trace_is_heard():
+    def fun(x):
+        return x
+
+    jitted = jax.jit(fun)
+    with trace_events.traces_of(jits.jit_settings(jitted).traced_fun) as traces:
+        jitted(1.0), jitted(2.0), jitted.trace(3.0), jax.jit(lambda x: x)(1.0)
+    assert len(traces) == 1
+    assert runtimes.has_jax_started()
+
+
+def test_an_equation_runs_by_itself_and_tells_its_effects_and_passes():
+    def fun(x):
+        jax.debug.print("{}", x)
+        return jax.grad(jnp.sin)(x)
+
+    printing, *others = jax.make_jaxpr(fun)(0.0).eqns
+    (cosine,) = [eqn for eqn in others if eqn.primitive.name == "cos"]
+    assert equations.run(cosine, [jnp.zeros(())]) == [1]
+    assert [equations.has_effects(eqn) for eqn in (printing, cosine)] == [True, False]
+    assert [equations.is_differentiated(eqn) for eqn in (printing, cosine)] == [False, True]
+    assert equations.computing_parameters(printing)["fmt"] == "{}"

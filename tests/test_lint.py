@@ -96,6 +96,7 @@ PROMOTED = {
     "float32 scalar": lambda h: h / jnp.sqrt(jnp.float32(2)),
     "float32 array": lambda h: h + jnp.ones(4),
     "where": lambda h: jnp.where(h > 0, h, np.float32(0)),
+    "clip": lambda h: jnp.clip(h, np.float32(0), 1),
     "product": lambda h: h @ SINGLE,
     "einsum": lambda h: jnp.einsum("ij,jk", h, SINGLE),
     "concatenate": lambda h: jnp.concatenate([h, SINGLE]),
@@ -260,6 +261,11 @@ def test_an_unused_argument_is_named_by_its_largest_unused_part():
     assert first.line == line_with(predict, "def predict")
 
 
+def test_unused_labels_are_no_counter():
+    (row,) = findings(lambda batch: batch["x"] + 1, {"x": SINGLE, "labels": jnp.arange(9), "step": jnp.int32(0)})
+    assert "of batch['labels'] (" in row.message
+
+
 def test_an_argument_that_is_printed_or_that_only_the_value_needs_is_used():
     assert findings(lambda x: jax.debug.print("{}", x), 1.0) == []
     assert findings(jax.grad(lambda x, offset: x * x + offset), 1.0, 2.0) == []
@@ -338,6 +344,7 @@ CLEAN = {
     "Linen": linen_in_half_precision,
     "Optax": lambda: optax_chain(jnp.float32),
     "Optax in bfloat16": lambda: optax_chain(jnp.bfloat16),
+    "Adafactor": lambda: (optax.adafactor(0.1).update, (SINGLE, optax.adafactor(0.1).init(SINGLE), SINGLE)),
     "diffrax": programs.ode,
     "tree_group": grouped_likelihood,
 }

@@ -271,3 +271,38 @@ def test_it_needs_values():
         jl.find_nan(bad, jax.ShapeDtypeStruct((3,), "float32"))
     with pytest.raises(TypeError, match="outside jit"):
         jax.jit(lambda x: jl.find_nan(bad, x))(X)
+
+
+TRAPPED = {
+    "sinc": lambda x: jnp.where(x != 0, jnp.sin(x) / x, 1.0),
+    "sigmoid": lambda x: jnp.where(x < 0.5, 1.0, jnp.exp(200 - 200 * x) / (1 + jnp.exp(200 - 200 * x))),
+    "masked rows": lambda w: jnp.where(jnp.arange(3) == 1, 0, jnp.ones((3, 2)).at[1, 0].set(jnp.nan) @ w),
+    "masked columns": lambda w: jnp.where(
+        jnp.arange(3) == 1, 0, jnp.outer(w, w) @ jnp.ones((2, 3)).at[0, 1].set(jnp.nan)
+    ),
+}
+
+
+@pytest.mark.parametrize("case", TRAPPED)
+def test_the_where_trap_behind_more_arithmetic(case):
+    report = jl.find_nan(jax.grad(lambda x: TRAPPED[case](x).sum()), jnp.array([1.0, 0.0]))
+    assert report.backward
+    assert "`where` gradient trap" in report.hint
+
+
+def test_a_median_passes_its_nan_on():
+    assert jl.find_nan(lambda x: jnp.median(jnp.sqrt(x)), X).operands == (-2.0,)
+
+
+def test_a_nan_that_circles_through_a_sharded_carry():
+    def fun(c):
+        return lax.scan(
+            lambda c, t: (c[::-1] + jnp.log(jnp.where((t == 7) & (c == 1), -1, 1)), None), c, jnp.arange(5000)
+        )[0]
+
+    assert jl.find_nan(fun, jnp.arange(4.0)).iterations == (7,)
+    with jax.set_mesh(jax.make_mesh((8,), ("i",), (jax.sharding.AxisType.Explicit,))):
+        ones = jax.device_put(jnp.ones(8), jax.P("i"))
+        assert jl.find_nan(lambda c: lax.scan(lambda c, _: (jnp.log(c), None), c, length=50)[0], ones).iterations == (
+            2,
+        )

@@ -1,6 +1,7 @@
 """`watch_retraces`, with a counter in the function's body as the oracle of what really traced."""
 
 import dataclasses
+import functools
 import gc
 import threading
 import warnings
@@ -184,3 +185,16 @@ def test_only_a_jitted_function_can_be_watched():
         jl.watch_retraces(first)
     with pytest.raises(TypeError, match="abstract array"):
         jl.watch_retraces(jax.jit(first))("text")
+
+
+def test_a_new_partial_and_a_dataclass_that_is_changed_in_place():
+    (cause,) = causes(eqx.filter_jit(lambda f: f()), *([functools.partial(abs, 1)] for _ in range(2)))
+    assert cause.startswith("f: functools.partial")
+    assert "a new object" in cause
+    config = dataclasses.make_dataclass("Settings", ["rate"], unsafe_hash=True)(0.1)
+    watched = jl.watch_retraces(jax.jit(lambda config: 0, static_argnums=0))
+    watched(config)
+    config.rate = 0.2
+    jax.clear_caches()  # JAX 0.10 would not notice, since its key has changed too.
+    with pytest.warns(jl.RetraceWarning, match="config.rate: 0.1 -> 0.2"):
+        watched(config)

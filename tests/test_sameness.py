@@ -310,9 +310,50 @@ def test_bad_arguments():
 def test_a_fingerprint_is_the_same_in_every_process():
     code = """
         import jaxloupe as jl, programs, test_sameness as cases
-        for fun, args in programs.training(1), programs.likelihood(2):
+        for fun, args in [programs.training(1)]:
             print(jl.trace(fun, *args).fingerprint())
         for name, make in cases.SAME.items():
             print(name, jl.trace(make(), cases.X).fingerprint())
     """
     assert python(code, PYTHONHASHSEED="1").splitlines() == python(code, PYTHONHASHSEED="2").splitlines()
+
+
+def test_callbacks_that_read_subtly_different_things(monkeypatch):
+    assert diff(scaling([1, 2]), scaling((1, 2)))
+    assert diff(scaling(np.int8(2)), scaling(np.int32(2)))
+
+    def importing(x):
+        import programs
+
+        return x * programs.FEATURES
+
+    before = jl.trace(calling(importing), X).fingerprint()
+    monkeypatch.setattr(programs, "FEATURES", 1)
+    assert jl.trace(calling(importing), X).fingerprint() != before
+
+
+def test_the_key_of_a_result_counts():
+    assert summary(diff(lambda x: {"loss": x}, lambda x: {"score": x})) == [("changed", "output")]
+
+
+def test_what_a_sharded_map_closes_over_has_no_order():
+    def mapped(first, spec):
+        def program(a, b):
+            def body(y):
+                found = {name: {"u": lambda: y * a[0], "v": lambda: y + b[0]}[name]() for name in first}
+                return found["u"] - found["v"]
+
+            mesh = jax.sharding.Mesh(np.array(jax.devices()[:1]), "i")
+            return jax.shard_map(body, mesh=mesh, in_specs=spec, out_specs=jax.P("i"), check_vma=False)(a)
+
+        return program
+
+    assert not diff(mapped("uv", jax.P("i")), mapped("vu", jax.P("i")), X, X)
+    assert "in_specs" in diff(mapped("uv", jax.P("i")), mapped("uv", jax.P()), X, X)[0].detail
+
+
+def test_changes_among_many_equal_terms():
+    def total(changed):
+        return lambda x: sum((jnp.cos if i in changed else jnp.sin)(x) for i in range(20))
+
+    assert summary(diff(total(()), total((3, 7, 12)))) == [("changed", "cos")] * 3

@@ -23,6 +23,7 @@ _NOT_COMPUTATION = {
     "custom_jvp_call": {"jvp_jaxpr_fun"},
     "custom_vjp_call": {"bwd", "fwd_jaxpr_thunk", "out_trees"},
     "convert_element_type": {"weak_type"},
+    "shard_map": {"in_specs"},
     "pallas_call": {"name"},
 }
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.tree_util import SequenceKey
 
 from jaxloupe._compat import frameworks, jits
@@ -34,7 +35,7 @@ class Capture:
     inputs: tuple[str, ...]
     input_paths: tuple[Path, ...]
     state_paths: frozenset[Path]
-    """Of the NNX variables that are not parameters."""
+    """Of what a model or an optimizer holds besides parameters."""
     outputs: tuple[str, ...]
     held: tuple[str, ...]
     constant_digests: dict[int, str]
@@ -71,8 +72,11 @@ def definition_line(capture: Capture) -> str:
     return NO_LINE if place is None else str(frame_at(*place, capture.name))
 
 
-def _is_nnx_state(leaf: Leaf) -> bool:
-    return leaf.nnx_entry is not None and not isinstance(leaf.nnx_entry[1], frameworks.nnx().Param)
+def _is_state(leaf: Leaf) -> bool:
+    if leaf.nnx_entry is not None:
+        return not isinstance(leaf.nnx_entry[1], frameworks.nnx().Param)
+    dtype = getattr(leaf.value, "dtype", float)
+    return leaf.in_optax_state or (leaf.in_equinox_module and not jax.dtypes.issubdtype(dtype, np.inexact))
 
 
 class _Attempt:
@@ -126,7 +130,7 @@ class _Attempt:
             traced=traced,
             inputs=(*(f"captured{i}" for i in range(closed_over)), *names),
             input_paths=tuple(leaf.path for leaf in self._inputs),
-            state_paths=frozenset(leaf.path for leaf in self._inputs if _is_nnx_state(leaf)),
+            state_paths=frozenset(leaf.path for leaf in self._inputs if _is_state(leaf)),
             outputs=tuple(self._outputs),
             held=self._held(),
             constant_digests=digests_of_writable_constants(traced.jaxpr),

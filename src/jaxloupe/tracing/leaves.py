@@ -28,6 +28,7 @@ class Leaf:
     in_equinox_module: bool = False
     nnx_entry: tuple[tuple[Any, ...], Any] | None = None
     """For NNX state: its path within the NNX object, and its Variable."""
+    in_optax_state: bool = False
 
     @property
     def name(self) -> str:
@@ -46,6 +47,10 @@ def path_of(keys: KeyPath, state_keys: Collection[KeyPath] = ()) -> Path:
 
 def nnx_path_of(parts: Iterable[Any]) -> Path:
     return tuple(f".{part}" if isinstance(part, str) and part.isidentifier() else f"[{part!r}]" for part in parts)
+
+
+def _is_under(keys: KeyPath, outer: Collection[KeyPath]) -> bool:
+    return bool(outer) and any(keys[:n] in outer for n in range(len(keys)))
 
 
 class FlatTrees:
@@ -68,18 +73,21 @@ class FlatTrees:
     def _flatten(self, index: int, root: Path, tree: Any) -> Any:
         module_keys: set[KeyPath] = set()
         state_keys: set[KeyPath] = set()
+        optax_keys: set[KeyPath] = set()
 
         def is_leaf(keys: KeyPath, node: object) -> bool:
             if isinstance(node, eqx.Module):
                 module_keys.add(keys)
             elif frameworks.is_nnx_state(node):
                 state_keys.add(keys)
+            elif type(node).__module__.startswith("optax."):
+                optax_keys.add(keys)
             return isinstance(node, self._nnx_types)
 
         pairs, treedef = jax.tree_util.tree_flatten_with_path(tree, is_leaf, is_leaf_takes_path=True)
         for keys, value in pairs:
-            in_module = bool(module_keys) and any(keys[:n] in module_keys for n in range(len(keys)))
-            self._outer.append(Leaf(index, keys, root + path_of(keys, state_keys), value, in_module))
+            in_module, in_optax = (_is_under(keys, outer) for outer in (module_keys, optax_keys))
+            self._outer.append(Leaf(index, keys, root + path_of(keys, state_keys), value, in_module, None, in_optax))
         return treedef
 
     def _split_nnx(self) -> list[tuple[Leaf, Leaf]]:

@@ -45,4 +45,5 @@ def _may_idle(cell: Cell, path: Path, capture: Capture) -> bool:
     """Models carry keys, counters and statistics that only some calls need."""
     if any(re.match(r"[.\[']*_(?!_)", step) for step in path) or path in capture.state_paths:
         return True
-    return len(path) > 1 and not shape_of(cell.node.types[0]).dtype.startswith(("f", "bf", "c"))
+    shape = shape_of(cell.node.types[0])
+    return len(path) > 1 and (shape.dtype.startswith("key") or (shape.dtype[:1] in "iu" and shape.size <= 2))

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn
 
 from jaxloupe._compat import jaxprs, stacks
 from jaxloupe.analysis.grouping import line_text
@@ -51,7 +51,8 @@ def _promotion(cell: Cell, widened: set[Cell]) -> str | None:
     if not isinstance(eqn, JaxprEqn) or len(eqn.invars) < 2 or (cell.node.op == "add" and not result.dims):
         return None  # A total is best kept wide.
     narrow: list[Shape] = []
-    literals = (atom for atom in eqn.invars if isinstance(atom, Literal) and not getattr(atom.aval, "shape", ()))
+    wired = {wire.position for wire in cell.wires}
+    literals = (atom for position, atom in enumerate(eqn.invars) if position not in wired)
     dtypes = (shape_of(jaxprs.type_text(literal.aval)).dtype for literal in literals)
     wide = [f"a scalar of dtype {dtype}" for dtype in dtypes if dtype == result.dtype]
     for wire in cell.wires:

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import Literal
 
-from jaxloupe.analysis.nans.elements import Element, Symptom
+from jaxloupe._compat import jaxprs
+from jaxloupe.analysis.nans.elements import NAN, Element, Symptom, index_of
 from jaxloupe.analysis.nans.levels import Level, Spot
 from jaxloupe.graph.origin import Origin
+from jaxloupe.tracing.frames import is_hidden
 
 
 class Step(NamedTuple):
@@ -52,8 +54,18 @@ class Chase:
                     yield step
             elif level.leave is not None and (position := position_of(atom, level.jaxpr.invars)) is not None:
                 spot = level.leave(position, at, self.symptom)
+            elif (passed_in := self._passed_to_jax(level)) is not None:
+                spot = passed_in
             else:
                 self.end, spot = spot, None
+
+    def _passed_to_jax(self, level: Level) -> Spot | None:
+        """`jnp.median` and its kin answer a NaN in their input with a constant one."""
+        place = jaxprs.definition_of(level.jaxpr)
+        if self.symptom is not NAN or level.leave is None or place is None or not is_hidden(place[0]):
+            return None
+        masks = ((var, NAN.mask(level.read(var))) for var in level.jaxpr.invars)
+        return next((Spot(level, v, index_of(int(m.argmax()), m.shape)) for v, m in masks if m is not None), None)
 
     def _across(self, level: Level, atom: Any, spot: Spot) -> tuple[Spot | None, Step | None]:
         eqn, symptom = level.makers[atom], self.symptom

@@ -88,7 +88,7 @@ def _followed(capture: Capture, top: Level) -> NanReport:
 def _explained(capture: Capture, start: Spot, output: str) -> NanReport:
     chase, hint = Chase(start, NAN), None
     for step in chase:
-        hint = where_trap(step) or hint
+        hint = hint or where_trap(step)
     report = _report(capture, chase, output)
     if hint and not report.backward and report.argument is None:
         report = dataclasses.replace(report, backward=True, _is_brought_back=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
 from jaxloupe._compat import equations, jaxprs
-from jaxloupe.analysis.nans.elements import Index, Symptom, is_inexact
+from jaxloupe.analysis.nans.elements import Index, Symptom, index_of, is_inexact
 from jaxloupe.analysis.nans.replay import Loop, Replay
 from jaxloupe.graph.origin import NOWHERE, Origin
 from jaxloupe.tracing.origins import OriginReader
@@ -19,6 +20,8 @@ from jaxloupe.tracing.origins import OriginReader
 _OPAQUE = ("shard_map",)
 _TRIPS_BEFORE_LEAPING = 8
 """What has come through the carry this often is taken to feed itself, and is followed to where its run began."""
+_TRIPS_BEFORE_SEARCHING = 200
+"""What keeps moving from one element to another is then followed to where its array first had any."""
 
 
 class Search(NamedTuple):
@@ -163,10 +166,20 @@ class _LoopVisit:
         self._trips_walked += 1
         if self._trips_walked <= _TRIPS_BEFORE_LEAPING:
             return self._result_of(trip - 1, carry, at, symptom)
+        if self._trips_walked == _TRIPS_BEFORE_SEARCHING and (first := self._first_in_array(trip, carry, symptom)):
+            return first
         since = int(np.asarray(self._replay(symptom).before(trip).since[carry])[at])
         if since < 0 and self._arises_anew(trip, carry, at, symptom):
             return self._leave(trip, (loop.body.feeds or ()).index(position), at, symptom)
         return self._operand(position, at) if since < 0 else self._result_of(since, carry, at, symptom)
+
+    def _first_in_array(self, trip: int, carry: int, symptom: Symptom) -> Spot | None:
+        def mask_before(trip: int) -> Any:
+            return symptom.mask(self._replay(symptom).before(trip).carry[carry])
+
+        first = bisect.bisect(range(trip), False, key=lambda trip: mask_before(trip) is not None)
+        mask = mask_before(first)
+        return self._result_of(first - 1, carry, index_of(int(mask.argmax()), mask.shape), symptom) if first else None
 
     def _arises_anew(self, trip: int, carry: int, at: Index, symptom: Symptom) -> bool:
         """A buffer that starts full of NaNs hides the trip that writes a new one. So try a start without them."""

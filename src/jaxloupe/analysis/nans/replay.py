@@ -87,7 +87,7 @@ class Replay:
 
     def __init__(self, loop: Loop, symptom: Symptom, start: Sequence[Any]) -> None:
         self.loop, self._symptom = loop, symptom
-        since = [jnp.full(jnp.shape(value), -1, int) if is_inexact(value) else None for value in start]
+        since = [jnp.full_like(value, -1, int) if is_inexact(value) else None for value in start]
         self._checkpoints = [(0, _State(list(start), since))]
         self._advanced = loop.jitted(symptom, self._advance)
 

@@ -8,25 +8,51 @@ import numpy as np
 
 from jaxloupe.analysis.grouping import line_text
 from jaxloupe.analysis.nans.chase import Chase, Step
-from jaxloupe.analysis.nans.elements import ZERO, broadcast_index
+from jaxloupe.analysis.nans.elements import INFINITY, NAN, ZERO, Symptom, broadcast_index, is_elementwise
 from jaxloupe.analysis.nans.levels import Spot
 
 _MAX_STEPS = 60
+_LOST = Symptom("zero or NaN", lambda x: (x == 0) | (x != x))
 
 
 def where_trap(step: Step) -> str | None:
     """If this step of a backward pass scales the zero that `where` sends to the branch it discarded."""
-    if step.op not in ("mul", "div") or not step.origin.backward:
+    if step.op not in ("div", "dot_general", "fma", "mul") or not step.origin.backward:
         return None
-    for position in (0, 1) if step.op == "mul" else (0,):
-        selections = [s for s in _behind_a_zero(step, position) if s.op == "select_n" and s.origin.backward]
-        if selections:
+    pending = _factors(step)
+    for _ in range(_MAX_STEPS):
+        if not pending:
+            return None
+        spot = pending.pop()
+        maker = next(iter(Chase(spot, _LOST)), None) if _LOST.shows(spot.whole, spot.at) else None
+        if maker is None or not maker.origin.backward:
+            continue
+        if maker.op == "select_n" and ZERO.shows(spot.whole, spot.at):
             return (
-                f"This is the `where` gradient trap. The selection at {line_text(selections[0].origin)} discards this"
-                " value, but its gradient still multiplies zero by a NaN or an infinity. Make the operand safe as well,"
-                " as in `jnp.where(ok, f(jnp.where(ok, x, 1.0)), 0.0)`."
+                f"This is the `where` gradient trap. The selection at {line_text(maker.origin)} discards this value,"
+                " but its gradient still multiplies zero by a NaN or an infinity. Make the operand safe as well, as in"
+                " `jnp.where(ok, f(jnp.where(ok, x, 1.0)), 0.0)`."
             )
+        is_arithmetic = is_elementwise(maker.element.eqn) and maker.op != "select_n"
+        pending += _factors(maker) if is_arithmetic else filter(None, [maker.operand(_LOST, _LOST)])
     return None
+
+
+def _factors(step: Step) -> list[Spot]:
+    """The operands' elements that meet in this one. Of a product's many, the partner of one that is not finite."""
+    eqn, operands, _, at = step.element
+    if step.op != "dot_general":
+        return [Spot(step.level, atom, broadcast_index(x, at)) for atom, x in zip(eqn.invars, operands, strict=True)]
+    found = step.operand(NAN, NAN) or step.operand(NAN, INFINITY)
+    if found is None:
+        return []
+    side = int(found.atom is not eqn.invars[0])
+    contracted, batched = eqn.params["dimension_numbers"]
+    shared = zip((*contracted[1 - side], *batched[1 - side]), (*contracted[side], *batched[side]), strict=True)
+    index, ndim = {axis: found.at[other] for axis, other in shared}, np.ndim(operands[1 - side])
+    # The result has the batch axes, then the left operand's own, then the right's.
+    own = iter(at[len(batched[0]) :] if side else at[len(at) - (ndim - len(index)) :])
+    return [Spot(step.level, eqn.invars[1 - side], tuple(index[a] if a in index else next(own) for a in range(ndim)))]
 
 
 def root_at_zero(step: Step) -> str | None:

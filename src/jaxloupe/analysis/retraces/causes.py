@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from jaxloupe._compat import frameworks, jaxprs
-from jaxloupe.analysis.retraces.signature import Signature
+from jaxloupe.analysis.retraces.signature import Signature, is_same_key
 from jaxloupe.pytree.diff import Difference, differences
 from jaxloupe.pytree.leaves import describe, is_number
 
@@ -38,7 +38,9 @@ def _differences(old: Any, new: Any, root: str) -> Iterator[str]:
         else:
             yield _text(row)
     for path in [path for path in before if path in after and path not in rows]:
-        if (left := _sharding(before[path])) != (right := _sharding(after[path])):
+        if not isinstance(before[path], jax.ShapeDtypeStruct) and not is_same_key(before[path], after[path]):
+            yield _text(Difference(path, "value", describe(before[path]), f"another {describe(before[path])}"))
+        elif (left := _sharding(before[path])) != (right := _sharding(after[path])):
             yield f"{_shown(path)}: {left} -> {right}"
 
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import copy
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
 
 from jaxloupe._compat import frameworks
-from jaxloupe.pytree.leaves import is_array, is_number, same, type_of
+from jaxloupe.pytree.leaves import is_array, is_number, type_of
 from jaxloupe.tracing.call import Call, Static
 
 
@@ -25,7 +26,7 @@ class Signature:
     def __init__(self, call: Call) -> None:
         assert call.jit is not None
         self.keywords = {argument.name: argument.keyword is not None for argument in call.arguments}
-        self._static = {a.name: a.value.value for a in call.arguments if isinstance(a.value, Static)}
+        self._static = {a.name: _as_it_is_now(a.value.value) for a in call.arguments if isinstance(a.value, Static)}
         values = {a.name: a.value for a in call.arguments if a.name not in self._static}
         self._graphdef = None
         if call.jit.library == "nnx":
@@ -38,10 +39,11 @@ class Signature:
     def is_same(self, other: Signature) -> bool:
         return (
             self.keywords == other.keywords
-            and _all_same(self._leaves, other._leaves)
-            and same(self._static, other._static)
-            and same(self._treedef, other._treedef)
-            and same(self._graphdef, other._graphdef)
+            and len(self._leaves) == len(other._leaves)
+            and all(map(is_same_key, self._leaves, other._leaves))
+            and is_same_key(self._static, other._static)
+            and is_same_key(self._treedef, other._treedef)
+            and is_same_key(self._graphdef, other._graphdef)
         )
 
     def arguments(self) -> dict[str, Any]:
@@ -62,10 +64,18 @@ def _summary(leaf: Any, traces_numbers: bool) -> Any:
     return leaf
 
 
-def _all_same(left: Sequence[Any], right: Sequence[Any]) -> bool:
-    return len(left) == len(right) and all(
-        a == b if type(a) is Traced is type(b) else same(a, b) for a, b in zip(left, right, strict=True)
-    )
+def is_same_key(left: Any, right: Any) -> bool:
+    """As a cache compares them, so two partials of one function differ."""
+    try:
+        return left is right or (type(left) is type(right) and bool(left == right))
+    except Exception:
+        return False
+
+
+def _as_it_is_now(value: Any) -> Any:
+    """A dataclass that compares by its fields may be changed in place before the next call."""
+    is_record = dataclasses.is_dataclass(value) and not isinstance(value, type)
+    return now if is_record and is_same_key(now := copy.copy(value), value) else value
 
 
 def _abstract(leaf: Any) -> Any:

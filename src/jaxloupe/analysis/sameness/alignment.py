@@ -140,9 +140,13 @@ class _Alignment:
     def _is_one_step_off(self, old: Term, new: Term) -> bool:
         """An addition put after an addition looks like it, but the true partner is the one before."""
         looks = self._looks
-        return looks[old] != looks[new] and any(
-            looks[source] == looks[other] for term, other in ((old, new), (new, old)) for source in term.sources()
-        )
+
+        def follows(term: Term, other: Term) -> bool:
+            return any(looks[source] == looks[other] for source in term.sources())
+
+        # In a long sum each addition follows one like itself, and that tells nothing.
+        pairs = (old, new), (new, old)
+        return looks[old] != looks[new] and any(follows(a, b) and not follows(b, b) for a, b in pairs)
 
     def _paths_to_a_meeting(self, old: Term, new: Term) -> tuple[list[Term], list[Term]] | None:
         limit = _WIDE_SEARCH if self._effort_left > 0 else _NARROW_SEARCH

@@ -41,6 +41,7 @@ class _Comparison:
     def __init__(self, old: list[Term], new: list[Term]) -> None:
         self._old, self._new, self._partners = old, new, aligned(old, new)
         self._reported_arrays: set[tuple[str, str]] = set()
+        self._has_same_outputs = all(term in self._partners for term in (*old, *new) if term.op == "output")
         self._out_of_order = self._reordered_effects()
 
     def changes(self, *, brief: bool) -> list[Change]:
@@ -81,6 +82,10 @@ class _Comparison:
             yield f"{old.op} -> {new.op}"
         elif old.params != new.params and not is_end:
             yield from _parameter_details(old, new)
+        elif old.params != new.params and new.op == "shard":
+            yield "its in_specs differ"
+        elif new.op == "output" and old.params["path"] != new.params["path"] and self._has_same_outputs:
+            yield f"it was {old.name}"
         is_retyped = list(map(_type_of, old.operands)) != list(map(_type_of, new.operands))
         is_cause = new.op in ("input",) or (not is_end and (old.op, old.params) == (new.op, new.params))
         if old.types != new.types and is_cause and not is_retyped:

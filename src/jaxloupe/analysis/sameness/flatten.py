@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -64,7 +65,9 @@ class _Flattener:
         def end(op: str, position: int, atom: Any, operands: list[Value], names: Sequence[str]) -> Result:
             types = (self._type_text(atom.aval) + " (weak)" * getattr(atom.aval, "weak_type", False),)
             name = names[position] if names else ""
-            return Result(self._add(Term(op, {"position": str(position)}, types, operands, scope, name=name)))
+            # Under which key a result is returned is behaviour. The name of an NNX argument that it updates is not.
+            params = {"position": str(position), "path": re.sub(r"^\w+", "", name) if operands else ""}
+            return Result(self._add(Term(op, params, types, operands, scope, name=name)))
 
         given: list[Value] = [end("input", i, var, [], inputs) for i, var in enumerate(inner.invars)]
         results = self._body(jaxprs.SubJaxpr("", inner, None, jaxprs.constants_of(jaxpr)), given, _Context(scope))
@@ -140,7 +143,7 @@ class _Flattener:
     ) -> list[Value]:
         """What a body closes over comes in the order of first use, so it is wired through instead of numbered."""
 
-        def bound(kind: str, position: int | None, aval: Any, start: list[Value]) -> Value:
+        def bound(kind: str, position: int | str | None, aval: Any, start: list[Value]) -> Value:
             params = {} if position is None else {"position": str(position)}
             types = (self._type_text(aval),)
             return Result(self._add(Term(kind, params, types, start, scopes[0], context.caller, is_leftover=True)))
@@ -151,6 +154,9 @@ class _Flattener:
             own = [bound("carry", i, eqn.invars[fixed + i].aval, [operands[fixed + i]]) for i in range(carried)]
             sliced = zip(bodies[0].jaxpr.invars[fixed + carried :], operands[fixed + carried :], strict=False)
             given[fixed:] = own + [bound("slice", None, var.aval, [whole]) for var, whole in sliced]
+        elif op == "shard_map":
+            parts = zip(bodies[0].jaxpr.invars, operands, eqn.params["in_specs"], strict=True)
+            given = [bound("shard", self._texts.of(spec), var.aval, [whole]) for var, whole, spec in parts]
         elif op not in ("cond", "remat2", "checkpoint"):
             own, given = list(operands), []
         for body, scope in zip(bodies, scopes[1:], strict=True):

@@ -58,7 +58,7 @@ class ObjectTexts:
             return repr(value)
         if type(value) in (tuple, list):
             return self._items(value)
-        if isinstance(value, np.dtype | np.integer):
+        if isinstance(value, np.dtype) or (isinstance(value, np.integer) and not self._open):
             return str(value)
         if isinstance(value, enum.Enum):
             return f"{type(value).__name__}.{value.name}" + (
@@ -72,7 +72,7 @@ class ObjectTexts:
     def _items(self, items: Any) -> str:
         if type(items) is tuple:
             return f"({','.join(map(self.of, items))})"
-        return self._guarded(items, lambda: f"({','.join(map(self.of, items))})", is_short=True)
+        return self._guarded(items, lambda: f"[{','.join(map(self.of, items))}]", is_short=True)
 
     def _guarded(self, value: object, look: Callable[[], str], *, is_short: bool = False) -> str:
         if id(value) in self._open:
@@ -146,7 +146,8 @@ class ObjectTexts:
             )
         names = list(dict.fromkeys(names_in(code)))
         read = [fun.__globals__[name] for name in names if name in fun.__globals__]
-        modules = [value for value in (*read, *closure) if is_users_module(value)]
+        modules = [value for value in (*read, *closure, *map(sys.modules.get, names)) if is_users_module(value)]
+        names += [constant for constant in code.co_consts if isinstance(constant, str)]  # For `getattr`.
         read += [vars(module)[name] for module in modules for name in names if name in vars(module)]
         return self.of((code, given, tuple(read), vars(fun)))
 

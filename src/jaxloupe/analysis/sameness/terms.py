@@ -11,7 +11,7 @@ from jax.extend.core import JaxprEqn
 
 from jaxloupe.analysis.sameness.objects import digest
 
-BOUND = frozenset(["carry", "parameter", "slice"])
+BOUND = frozenset(["carry", "parameter", "shard", "slice"])
 """These stand for the inputs of a body."""
 
 
