@@ -5,6 +5,8 @@ VENV ?= .venv
 PIN ?=
 
 BIN := $(VENV)/bin
+# Packages are compiled to bytecode when first imported, which is less than pip would compile.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-frameworks lint docs notebooks bench pictures
 
