@@ -1,5 +1,6 @@
 """`watch_retraces`, with a counter in the function's body as the oracle of what really traced."""
 
+import collections
 import dataclasses
 import functools
 import gc
@@ -198,3 +199,8 @@ def test_a_new_partial_and_a_dataclass_that_is_changed_in_place():
     jax.clear_caches()  # JAX 0.10 would not notice, since its key has changed too.
     with pytest.warns(jl.RetraceWarning, match="config.rate: 0.1 -> 0.2"):
         watched(config)
+
+
+def test_a_field_of_the_users_that_is_called_value_keeps_its_name():
+    Cell = collections.namedtuple("Cell", "value")
+    assert causes(jax.jit(lambda x: 0), [Cell(Cell(X))], [Cell(Cell(X[:1]))]) == ["x.value.value: f32[8] -> f32[1]"]

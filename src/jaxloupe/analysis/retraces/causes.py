@@ -25,8 +25,19 @@ def causes(old: Signature, new: Signature) -> list[str]:
             found.append(
                 f"{name}: " + ("by position -> by keyword" if new.keywords[name] else "by keyword -> by position")
             )
-        found += _differences(before[name], after[name], name)
+        found += _by_variable(list(_differences(before[name], after[name], name)), after[name], name)
     return list(dict.fromkeys(found))
+
+
+def _by_variable(found: list[str], tree: Any, root: str) -> list[str]:
+    """The `.value` of an NNX variable says nothing. Any other field of that name does."""
+    if not (found and frameworks.nnx_types()):
+        return found
+    variable = frameworks.nnx().Variable
+    nodes = jax.tree.leaves_with_path(tree, lambda node: isinstance(node, variable))
+    values = {f"{root}{jax.tree_util.keystr(keys)}.value" for keys, node in nodes if isinstance(node, variable)}
+    parts = (cause.partition(": ") for cause in found)
+    return [(path.removesuffix(".value") if path in values else path) + colon + rest for path, colon, rest in parts]
 
 
 def _differences(old: Any, new: Any, root: str) -> Iterator[str]:
@@ -41,7 +52,7 @@ def _differences(old: Any, new: Any, root: str) -> Iterator[str]:
         if not isinstance(before[path], jax.ShapeDtypeStruct) and not is_same_key(before[path], after[path]):
             yield _text(Difference(path, "value", describe(before[path]), f"another {describe(before[path])}"))
         elif (left := _sharding(before[path])) != (right := _sharding(after[path])):
-            yield f"{_shown(path)}: {left} -> {right}"
+            yield f"{path}: {left} -> {right}"
 
 
 def _leaves(tree: Any, root: str) -> dict[str, Any]:
@@ -57,7 +68,7 @@ def _leaf_differences(old: Any, new: Any, row: Difference) -> Iterator[str]:
         ]
         yield from fields or [_text(row)]
     elif any(isinstance(side, jax.ShapeDtypeStruct) or is_number(side) for side in (old, new)):
-        yield f"{_shown(row.path)}: {_leaf_text(old)} -> {_leaf_text(new)}"
+        yield f"{row.path}: {_leaf_text(old)} -> {_leaf_text(new)}"
     else:
         yield _text(row)
 
@@ -82,8 +93,4 @@ def _text(row: Difference) -> str:
     left, right = (
         ("<lambda>", "another <lambda>") if is_new_object and "<lambda>" in row.left else (row.left, row.right)
     )
-    return f"{_shown(row.path)}: {left} -> {right}{hint}"
-
-
-def _shown(path: str) -> str:
-    return path.removesuffix(".value") if frameworks.nnx_types() and path.count(".") > 1 else path
+    return f"{row.path}: {left} -> {right}{hint}"
