@@ -159,10 +159,6 @@ def definition_of(jaxpr: Jaxpr) -> tuple[str, int] | None:
     return (file, int(line)) if line.isdigit() else None
 
 
-def is_dropped(var: Var) -> bool:
-    return isinstance(var, core.DropVar)
-
-
 def type_text(aval: Any) -> str:
     """`f32[3]`: dtype and shape, without weak type or sharding."""
     if isinstance(aval, jax.core.ShapedArray):

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from jaxloupe.graph.cells import Cell, Cells
 
 
-def is_observed(cell: Cell) -> bool:
+def _is_observed(cell: Cell) -> bool:
     return cell.node.kind == "output" or bool(getattr(cell.node.native, "effects", ()))
 
 
-def live_cells(cells: Cells, is_needed: Callable[[Cell], bool] = is_observed) -> set[Cell]:
+def live_cells(cells: Cells) -> set[Cell]:
     """A loop or a branch is live as a whole, with all its results. A plain call is always live: only what is
     inside it can be dead."""
     live: set[Cell] = set()
@@ -19,7 +17,7 @@ def live_cells(cells: Cells, is_needed: Callable[[Cell], bool] = is_observed) ->
         if cell.is_wired_through:
             if cell.caller is None or cell.caller in live:
                 live.add(cell)
-        elif cell in live or (is_needed(cell) and (cell.caller is None or cell.caller in live)):
+        elif cell in live or (_is_observed(cell) and (cell.caller is None or cell.caller in live)):
             live.add(cell)
             live.update(wire.cell for wire in cell.wires)
     return live

@@ -16,10 +16,8 @@ from jaxloupe.backend.adapters import JAX, NUMPY, TORCH, framework_named, framew
 from jaxloupe.backend.adapters.base import Framework, HostArray
 from jaxloupe.backend.adapters.for_torch import outside_torch_compile
 from jaxloupe.backend.trees import with_named_tuples
+from jaxloupe.pytree.host import ALIGNMENT, empty
 from jaxloupe.pytree.leaves import LeafError, check_fits
-
-_ALIGNMENT = 64
-"""JAX and TensorFlow take over a buffer only if it starts at a multiple of this."""
 
 
 def convert(tree: PyTree, framework: str, *, share: bool = False) -> PyTree:
@@ -105,16 +103,13 @@ def _converted_array(array: Any, source: Framework, target: Framework, share: bo
     if has_memory and source.address(array) != target.address(result):
         raise LeafError(
             f"its memory cannot be shared. That takes one device that both can use and, for JAX and TensorFlow, a"
-            f" contiguous array that starts at a multiple of {_ALIGNMENT} bytes. Leave out share=True to copy it."
+            f" contiguous array that starts at a multiple of {ALIGNMENT} bytes. Leave out share=True to copy it."
         )
     return result
 
 
 def _aligned_copy(array: HostArray, dtype: np.dtype) -> HostArray:
-    size = array.size * dtype.itemsize
-    room = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -room.ctypes.data % _ALIGNMENT
-    copy = room[start : start + size].view(dtype).reshape(array.shape)
+    copy = empty(array.shape, dtype)
     with np.errstate(over="ignore"):
         np.copyto(copy, array, "unsafe")
     return copy

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxloupe.backend.adapters import JAX, NUMPY
-from jaxloupe.backend.adapters.base import COMPLEX_DERIVATIVE, SECOND_DERIVATIVE, Framework, Pullback
+from jaxloupe.backend.adapters.base import COMPLEX_DERIVATIVE, Framework, Pullback, refusing_second_derivative
 from jaxloupe.backend.conversion import converted, like
 from jaxloupe.backend.gradients import pulled_back
 from jaxloupe.backend.implementation import Implementation
@@ -40,8 +40,7 @@ def cross_for_gradient(caller: Framework, own: Implementation, fun: Callable[[An
     if not _is_watched(caller, x):
         return plainly(caller, own.framework, fun, x)
 
-    def refuse(_: list[Any]) -> NoReturn:
-        raise GradientError(SECOND_DERIVATIVE.format(own.name))
+    refuse = refusing_second_derivative(own.name)
 
     return _attached(caller, own, lambda x: (fun(x), refuse), x)
 

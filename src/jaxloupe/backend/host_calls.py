@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from itertools import compress
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxloupe._compat.arrays import varying_like
 from jaxloupe.backend.adapters import JAX, NUMPY
-from jaxloupe.backend.adapters.base import COMPLEX_DERIVATIVE, SECOND_DERIVATIVE, HostArray
+from jaxloupe.backend.adapters.base import COMPLEX_DERIVATIVE, HostArray, refusing_second_derivative
 from jaxloupe.backend.batches import batch_shape
 from jaxloupe.backend.conversion import converted
 from jaxloupe.backend.implementation import Implementation, directional
@@ -83,8 +83,7 @@ class HostCall:
             raise GradientError(COMPLEX_DERIVATIVE.format(name))
         types = [jax.ShapeDtypeStruct(result.shape + array.shape[len(self._batch) :], array.dtype) for array in varied]
 
-        def refuse(primals: Any, tangents: Any) -> NoReturn:
-            raise GradientError(SECOND_DERIVATIVE.format(name))
+        refuse = refusing_second_derivative(name)
 
         guarded = jax.custom_jvp(_named(lambda *arrays: self._callback("both", (result, types), arrays), name))
         guarded.defjvp(refuse)

@@ -16,7 +16,8 @@ _SMALL_BYTES = 1 << 16
 # Up to this many, a second copy costs less than a Python statement, so buffers are joined a block at a time.
 _TINY_BYTES = 1 << 11
 _BLOCK = 256
-_XLA_ALIGNMENT = 64
+ALIGNMENT = 64
+"""JAX and TensorFlow take over a buffer only if it starts at a multiple of this."""
 
 
 def suits_host(leaf: Any, member_count: int = 1) -> bool:
@@ -30,8 +31,8 @@ def suits_host(leaf: Any, member_count: int = 1) -> bool:
 def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """Aligned, so that JAX takes it over without a copy."""
     size = math.prod(shape) * dtype.itemsize
-    raw = np.empty(size + _XLA_ALIGNMENT, np.uint8)
-    return np.ndarray(shape, dtype, raw.data, -raw.ctypes.data % _XLA_ALIGNMENT)
+    raw = np.empty(size + ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, raw.data, -raw.ctypes.data % ALIGNMENT)
 
 
 def corners(rows: np.ndarray, shape: tuple[int, ...]) -> tuple[Any, ...]:

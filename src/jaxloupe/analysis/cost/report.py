@@ -8,7 +8,7 @@ from jax.extend.core import JaxprEqn
 
 from jaxloupe.analysis.cost.folded import folded_cells
 from jaxloupe.analysis.cost.nodes import Cost, NodeCosts, total
-from jaxloupe.analysis.grouping import By, check_by, rows_by
+from jaxloupe.analysis.grouping import By, rows_by
 from jaxloupe.analysis.liveness import live_cells
 from jaxloupe.graph.cells import Cell, cells_of, last_operation
 from jaxloupe.graph.model import Graph, main_region
@@ -54,7 +54,6 @@ def cell_costs(graph: Graph, platform: str) -> dict[Cell, Cost]:
 
 
 def cost_table(costs: dict[Cell, Cost], by: By) -> Table[CostRow]:
-    check_by(by)
     rows, doubts = [], set[str]()
     for name, cells in rows_by(by, ((cell.node.op, cell.origin, cell) for cell in costs)).items():
         cost = total([costs[cell] for cell in cells])

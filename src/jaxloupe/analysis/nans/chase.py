@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from jax.extend.core import Literal
 
 from jaxloupe._compat import jaxprs
-from jaxloupe.analysis.nans.elements import NAN, Element, Symptom, index_of
+from jaxloupe.analysis.nans.elements import NAN, Element, Symptom, first_index
 from jaxloupe.analysis.nans.levels import Level, Spot
 from jaxloupe.graph.origin import Origin
 from jaxloupe.tracing.frames import is_hidden
@@ -65,7 +65,7 @@ class Chase:
         if self.symptom is not NAN or level.leave is None or place is None or not is_hidden(place[0]):
             return None
         masks = ((var, NAN.mask(level.read(var))) for var in level.jaxpr.invars)
-        return next((Spot(level, v, index_of(int(m.argmax()), m.shape)) for v, m in masks if m is not None), None)
+        return next((Spot(level, v, first_index(m)) for v, m in masks if m is not None), None)
 
     def _across(self, level: Level, atom: Any, spot: Spot) -> tuple[Spot | None, Step | None]:
         eqn, symptom = level.makers[atom], self.symptom

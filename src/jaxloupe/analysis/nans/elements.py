@@ -57,6 +57,10 @@ def index_of(flat: int, shape: Sequence[int]) -> Index:
     return tuple(map(int, np.unravel_index(flat, shape)))
 
 
+def first_index(mask: Bool[np.ndarray, "..."]) -> Index:
+    return index_of(int(mask.argmax()), mask.shape)
+
+
 def is_elementwise(eqn: JaxprEqn) -> bool:
     return eqn.primitive.name in _ELEMENTWISE
 
@@ -113,5 +117,5 @@ class Element(NamedTuple):
             operand = np.asarray(self.operands[i])
             outer = batch if operand.ndim > len(batch) and all(map(int.__lt__, batch, operand.shape)) else ()
             if (mask := symptom.mask(operand[outer])) is not None:
-                return i, outer + index_of(int(mask.argmax()), mask.shape)
+                return i, outer + first_index(mask)
         return None

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxloupe._compat import equations, frameworks, jaxprs
 from jaxloupe.analysis.nans.chase import Chase, Step, position_of
-from jaxloupe.analysis.nans.elements import INFINITY, NAN, broadcast_index, index_of, is_elementwise, is_inexact
+from jaxloupe.analysis.nans.elements import INFINITY, NAN, broadcast_index, first_index, is_elementwise, is_inexact
 from jaxloupe.analysis.nans.levels import Level, Search, Spot
 from jaxloupe.analysis.nans.report import NanReport
 from jaxloupe.analysis.nans.traps import root_at_zero, where_trap
@@ -77,7 +77,7 @@ def _followed(capture: Capture, top: Level) -> NanReport:
     names = [*capture.outputs, *["a ref"] * len(top.jaxpr.outvars)]
     for name, atom in zip(names, top.jaxpr.outvars, strict=False):
         if (mask := NAN.mask(top.read(atom))) is not None:
-            at = index_of(int(mask.argmax()), mask.shape)
+            at = first_index(mask)
             return _explained(capture, Spot(top, atom, at), f"{name}{list(at) if at else ''}")
     raise JaxloupeError(
         f"{capture.name} gives a NaN when it is compiled as a whole, but none when it runs operation by operation."

@@ -12,7 +12,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
 from jaxloupe._compat import equations, jaxprs
-from jaxloupe.analysis.nans.elements import Index, Symptom, index_of, is_inexact
+from jaxloupe.analysis.nans.elements import Index, Symptom, first_index, is_inexact
 from jaxloupe.analysis.nans.replay import Loop, Replay
 from jaxloupe.graph.origin import NOWHERE, Origin
 from jaxloupe.tracing.origins import OriginReader
@@ -179,7 +179,7 @@ class _LoopVisit:
 
         first = bisect.bisect(range(trip), False, key=lambda trip: mask_before(trip) is not None)
         mask = mask_before(first)
-        return self._result_of(first - 1, carry, index_of(int(mask.argmax()), mask.shape), symptom) if first else None
+        return self._result_of(first - 1, carry, first_index(mask), symptom) if first else None
 
     def _arises_anew(self, trip: int, carry: int, at: Index, symptom: Symptom) -> bool:
         """A buffer that starts full of NaNs hides the trip that writes a new one. So try a start without them."""

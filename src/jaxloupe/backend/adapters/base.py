@@ -8,7 +8,7 @@ import importlib
 import sys
 import types
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 import numpy as np
 from jaxtyping import Shaped
@@ -24,7 +24,7 @@ Pullback = Callable[[list[Any]], list[Any]]
 Flat = Callable[[list[Any]], tuple[list[Any], Any]]
 """A function from floating arrays to floating arrays, and to anything else beside them."""
 
-SECOND_DERIVATIVE = (
+_SECOND_DERIVATIVE = (
     "A second derivative of {} was asked for, and only first derivatives pass from one framework to another."
     " Write it in the framework that differentiates it."
 )
@@ -32,6 +32,15 @@ COMPLEX_DERIVATIVE = (
     "Frameworks differ over the derivatives of complex numbers, so those of {} do not pass between them."
     " Pass the real and imaginary parts."
 )
+
+
+def refusing_second_derivative(name: str) -> Callable[..., NoReturn]:
+    """A pullback or a JVP rule for a gradient that came from another framework."""
+
+    def refuse(*_: Any) -> NoReturn:
+        raise GradientError(_SECOND_DERIVATIVE.format(name))
+
+    return refuse
 
 
 def writable_view(array: HostArray) -> HostArray:

@@ -10,12 +10,18 @@ from typing import Any, ClassVar
 import numpy as np
 
 from jaxloupe._compat import runtimes
-from jaxloupe.backend.adapters.base import SECOND_DERIVATIVE, Flat, Framework, HostArray, Pullback, writable_view
+from jaxloupe.backend.adapters.base import (
+    Flat,
+    Framework,
+    HostArray,
+    Pullback,
+    refusing_second_derivative,
+    writable_view,
+)
 from jaxloupe.backend.device_names import DeviceName
-from jaxloupe.errors import GradientError
+from jaxloupe.pytree.host import ALIGNMENT
 
 _OPTIONS = ("autograph", "input_signature", "jit_compile", "reduce_retracing")
-_ALIGNMENT = 64
 
 
 class TensorFlow(Framework):
@@ -43,7 +49,7 @@ class TensorFlow(Framework):
     def from_host(self, array: HostArray) -> Any:
         # Its kernels stop the process if they are given memory that is not aligned.
         is_plain = array.dtype.isbuiltin == 1 and array.size and array.flags.c_contiguous
-        if is_plain and array.ctypes.data % _ALIGNMENT == 0:
+        if is_plain and array.ctypes.data % ALIGNMENT == 0:
             return self.module.experimental.dlpack.from_dlpack(writable_view(array).__dlpack__())
         return self.module.constant(array.copy())
 
@@ -93,8 +99,7 @@ class TensorFlow(Framework):
     def with_pullback(
         self, name: str, forward: Callable[[list[Any]], tuple[list[Any], Pullback]], inputs: list[Any]
     ) -> list[Any]:
-        def refuse(_: list[Any]) -> list[Any]:
-            raise GradientError(SECOND_DERIVATIVE.format(name))
+        refuse = refusing_second_derivative(name)
 
         def foreign(*given: Any) -> tuple[list[Any], Callable[..., Any]]:
             results, pullback = forward(list(given))

@@ -12,10 +12,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxloupe.backend.adapters.base import SECOND_DERIVATIVE, Flat, Framework, HostArray, Pullback, writable_view
+from jaxloupe.backend.adapters.base import (
+    Flat,
+    Framework,
+    HostArray,
+    Pullback,
+    refusing_second_derivative,
+    writable_view,
+)
 from jaxloupe.backend.adapters.for_jax import PLATFORMS
 from jaxloupe.backend.device_names import DeviceName
-from jaxloupe.errors import GradientError
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -189,8 +195,7 @@ def _function_class(torch: Any) -> Any:
         def backward(context: Any, *cotangents: Any) -> tuple[Any, ...]:
             name = context.function_name
 
-            def refuse(_: list[Any]) -> list[Any]:
-                raise GradientError(SECOND_DERIVATIVE.format(name))
+            refuse = refusing_second_derivative(name)
 
             def gradients(given: list[Any]) -> tuple[list[Any], Pullback]:
                 return context.pullback(given[: len(cotangents)]), refuse
