@@ -1,7 +1,8 @@
 """Layers keep their names under every pair of transformations.
 
 Each model has two layers of one class and shape, so that only their places tell them apart. The first computes a
-sine and the second a tanh, which says by construction whose each operation is.
+sine and the second a tanh, which says by construction whose each operation is. Each ends in a product, which
+its caller transposes.
 """
 
 import itertools
@@ -16,7 +17,7 @@ from support import executed
 
 import jaxloupe as jl
 
-X = jnp.ones(2)
+X = jnp.ones((16, 16))
 MESH = jax.sharding.Mesh(np.array(jax.devices()[:4]).reshape(2, 2), ("outer", "inner"))
 
 
@@ -25,7 +26,7 @@ class EquinoxLayer(eqx.Module):
     activation: object = eqx.field(static=True)
 
     def __call__(self, x):
-        return self.activation(self.weight * x)
+        return self.activation(self.weight * x) @ x
 
 
 class NnxLayer(nnx.Module):
@@ -33,7 +34,7 @@ class NnxLayer(nnx.Module):
         self.weight, self.activation = nnx.Param(weight), activation
 
     def __call__(self, x):
-        return self.activation(self.weight * x)
+        return self.activation(self.weight * x) @ x
 
 
 class NnxPair(nnx.Module):
@@ -41,7 +42,7 @@ class NnxPair(nnx.Module):
         self.first, self.second = NnxLayer(X, jnp.sin), NnxLayer(X, jnp.tanh)
 
     def __call__(self, x):
-        return self.second(self.first(x))
+        return self.second(self.first(x).T).T
 
 
 class EquinoxPair(eqx.Module):
@@ -49,7 +50,7 @@ class EquinoxPair(eqx.Module):
     second: EquinoxLayer
 
     def __call__(self, x):
-        return self.second(self.first(x))
+        return self.second(self.first(x).T).T
 
 
 class LinenLayer(linen.Module):
@@ -57,13 +58,13 @@ class LinenLayer(linen.Module):
 
     @linen.compact
     def __call__(self, x):
-        return self.activation(self.param("weight", lambda key: X) * x)
+        return self.activation(self.param("weight", lambda key: X) * x) @ x
 
 
 class LinenPair(linen.Module):
     @linen.compact
     def __call__(self, x):
-        return LinenLayer(jnp.tanh, name="second")(LinenLayer(jnp.sin, name="first")(x))
+        return LinenLayer(jnp.tanh, name="second")(LinenLayer(jnp.sin, name="first")(x).T).T
 
 
 def grad(f, transforms, axis):
@@ -83,7 +84,7 @@ def scan(f, transforms, axis):
 
 def cond(f, transforms, axis):
     branch = nnx.cond if transforms is nnx else jax.lax.cond
-    return lambda model, x: branch(x[0] > 0, f, lambda model, x: x, model, x)
+    return lambda model, x: branch(x[0, 0] > 0, f, lambda model, x: x, model, x)
 
 
 def vmap(f, transforms, axis):
@@ -129,6 +130,7 @@ def test_each_operation_is_in_its_layer(framework, outer, inner):
         found = {(node.op[:3], origin.module) for node, origin in executed(program, stage)}
         expected = {("sin", f"{name}.first"), ("tan", f"{name}.second")}
         assert {pair for pair in found if pair[0] in ("sin", "tan")} == expected, stage
+        assert {module for op, module in found if op == "dot"} == {f"{name}.first", f"{name}.second"}, stage
         assert {module for op, module in found if op == "cos"} <= {f"{name}.first"}, stage
         assert {module for _, module in found} <= {None, name, f"{name}.first", f"{name}.second"}, stage
 

@@ -1,4 +1,4 @@
-"""A product keeps its layer when XLA folds a transposition into it, or the profile says that it may not."""
+"""A product keeps its layer when XLA folds a transposition into it, or the answer says that it may not."""
 
 import equinox as eqx
 import jax
@@ -16,6 +16,11 @@ LAYERS = [eqx.nn.Linear(SIZE, SIZE, use_bias=False, key=jax.random.key(seed)) fo
 
 def apply(layer, x):
     return layer(x)
+
+
+@jax.jit
+def transposed(x):
+    return x.T
 
 
 def chain(call):
@@ -41,6 +46,10 @@ PROGRAMS = {
     "jit outside": (chain(jax.jit(jax.vmap(apply, (None, 0)))), 1),
     "remat": (batched(jax.checkpoint(apply)), 1),
     "by hand": (chain(lambda layer, x: layer(x).T), 1),
+    "in a callee": (chain(lambda layer, x: transposed(layer(x))), 1),
+    "two calls deep": (chain(lambda layer, x: jax.jit(lambda _, y: transposed(y))(x, layer(x))), 1),
+    "in a remat": (chain(lambda layer, x: jax.checkpoint(jnp.transpose)(layer(x))), 1),
+    "through a callee": (chain(lambda layer, x: jax.jit(lambda a, b: (a + 1, b))(x, layer(x))[1].T), 1),
     "scan": (scanned, 2),
     "grad": (jax.grad(batched(apply), (0, 1)), 3),
 }
@@ -64,9 +73,40 @@ def test_a_head_whose_caller_transposes_it(framework):
     assert sum(row.endswith("dense") for row in flops) == DEPTH
 
 
-def test_a_transposition_inside_a_callee_is_doubted():
-    fun = chain(lambda layer, x: jax.jit(lambda y: y.T)(layer(x)))
-    assert "merged with a transposition" in str(jl.profile(fun, LAYERS, BATCH).time("module"))
+def test_one_callee_transposes_two_layers_products():
+    def run(layers, x):
+        a, b = jax.jit(lambda *ys: [y.T for y in ys])(layers[0](x), layers[1](x[:, :64]))
+        return jnp.tanh(a).sum() + jnp.tanh(b).sum()
+
+    flops = {row.name: row.flops for row in jl.profile(run, LAYERS, BATCH).time("module")}
+    assert (flops["layers[0]"], flops["layers[1]"]) == (FLOPS, FLOPS // 2)
+
+
+def saved(tmp_path, fun, *args):
+    (tmp_path / "module.txt").write_text(jax.jit(fun).lower(*args).compile().as_text())
+    return jl.load_hlo(tmp_path / "module.txt")
+
+
+def test_a_saved_module_is_doubted_wherever_it_names_lines(tmp_path):
+    program = saved(tmp_path, batched(apply), LAYERS, BATCH)
+    for table in (program.cost(), program.cost("function"), program.kernels()):
+        assert "merged with a transposition" in str(table)
+    assert "transposition" not in program.cost("primitive").to_markdown()
+    assert "line and layer not sure" in program.draw().source
+    traced = jl.trace(batched(apply), LAYERS, BATCH)
+    assert "transposition" not in traced.kernels().to_markdown()
+    assert "not sure" not in traced.graph("optimized").to_dot()
+
+
+def test_a_saved_gradient_keeps_its_plain_text(tmp_path):
+    table = saved(tmp_path, jax.grad(lambda w, x: jnp.tanh(x @ w).sum()), BATCH, BATCH).cost()
+    assert "transposition" not in str(table)
+    assert "merged with a transposition" in table.to_markdown()
+
+
+def test_an_einsum_transposes_its_own_product(tmp_path):
+    program = saved(tmp_path, lambda a, b: jnp.einsum("ij,jk->ki", a, b), BATCH, BATCH)
+    assert "transposition" not in program.cost().to_markdown()
 
 
 def test_a_saved_trace_is_doubted(tmp_path):

@@ -10,6 +10,7 @@ from jaxloupe.analysis.cost.nodes import NodeCosts
 from jaxloupe.core import traits
 from jaxloupe.core.cells import Cell, cells_of
 from jaxloupe.core.columns import Look, TableColumn
+from jaxloupe.core.figures import with_borrowed_origins_noted
 from jaxloupe.core.graph import Region
 from jaxloupe.core.origin import NOWHERE
 from jaxloupe.core.table import Table
@@ -46,7 +47,8 @@ def kernel_table(graph: Region, platform: str) -> Table[Kernel]:
         kernels[node] = Kernel(
             node.instruction, tuple(ops), tuple(dict.fromkeys(map(str, lines))), costs.own[node].bytes
         )
-    return Table(Kernel, sorted(kernels.values(), key=lambda kernel: -kernel.bytes))
+    table = Table(Kernel, sorted(kernels.values(), key=lambda kernel: -kernel.bytes))
+    return with_borrowed_origins_noted(table, cells_of(graph).all)
 
 
 def launched(body: list[Cell]) -> Iterator[Cell]:

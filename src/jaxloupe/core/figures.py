@@ -10,9 +10,12 @@ from typing import Literal, NamedTuple, get_args
 
 from jaxloupe.core.cells import Cell
 from jaxloupe.core.origin import Frame, ModuleRef, Origin
+from jaxloupe.core.table import Row, Table
 from jaxloupe.core.text import check_choice
 
 By = Literal["line", "function", "module", "primitive"]
+
+_BORROWED = "Some products that XLA merged with a transposition have its line and layer, which may not be their own."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,6 +86,16 @@ def cells_by(
     for name, members in rows.items():
         named.setdefault(name.short if uses[name.short] == 1 else _told_apart(name), []).extend(members)
     return named
+
+
+def with_borrowed_origins_noted(table: Table[Row], cells: Iterable[Cell]) -> Table[Row]:
+    """In a backward pass the transposition is mostly the product's own, so plain text stays as it was released."""
+    passes = {cell.origin.backward for cell in cells if cell.node.has_borrowed_origin}
+    if False in passes:
+        table._note = f"{table._note}\n{_BORROWED}".strip()
+    elif passes:
+        table._aside = _BORROWED
+    return table
 
 
 def _names(by: object, origin: Origin, inclusive: bool) -> list[_Name]:

@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
+from jaxloupe.core import traits
 from jaxloupe.core.array_type import ArrayType
 from jaxloupe.core.origin import NOWHERE, Frame, Origin, lines_of
 
@@ -99,6 +100,11 @@ class Node:
         if not self.places:
             return self.types
         return tuple(own for own, place in zip(self.types, self.places, strict=True) if place.kind in ("new", "update"))
+
+    @property
+    def has_borrowed_origin(self) -> bool:
+        """Whether it is a product with the origin of a transposition that XLA folded into it."""
+        return self.lowered_from == "transpose" and self.primitive in traits.PRODUCTS
 
     @property
     def type_texts(self) -> tuple[str, ...]:

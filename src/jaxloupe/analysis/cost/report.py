@@ -12,7 +12,7 @@ from jaxloupe.analysis.liveness import live_cells
 from jaxloupe.core import traits
 from jaxloupe.core.cells import Cell, cells_of, last_operation
 from jaxloupe.core.columns import Look, TableColumn
-from jaxloupe.core.figures import By, Figures, cells_by
+from jaxloupe.core.figures import By, Figures, cells_by, with_borrowed_origins_noted
 from jaxloupe.core.graph import Region
 from jaxloupe.core.table import Table
 from jaxloupe.core.units import bytes_text, count_text
@@ -102,4 +102,5 @@ def cost_table(costs: dict[Cell, Cost], by: By) -> Table[CostRow]:
         rows.append(CostRow(name, sum(cell.count for cell in cells), cost.flops, cost.bytes, not cost.doubts))
         doubts |= cost.doubts
     rows.sort(key=lambda row: (-row.flops, -row.bytes, -row.equations, row.name))
-    return Table(CostRow, rows, note=f"Not exact: {'; '.join(sorted(doubts))}." if doubts else "")
+    table = Table(CostRow, rows, note=f"Not exact: {'; '.join(sorted(doubts))}." if doubts else "")
+    return table if by == "primitive" else with_borrowed_origins_noted(table, costs)

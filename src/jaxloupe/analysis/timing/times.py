@@ -153,17 +153,13 @@ def times_of(graph: Region, platform: str, runs: Sequence[Run], seconds: float |
             traffic = cost.bytes * launches * share
             spent[cell] = Spent(own_seconds * scale * share, flops * launches, traffic, kernel.node.instruction)
             doubts[cell] = cost.doubts
-    folded = sum(own.seconds for cell, own in spent.items() if _has_lost_its_origin(cell))
+    folded = sum(own.seconds for cell, own in spent.items() if cell.node.has_borrowed_origin)
     if folded > _NOTED_SHARE * seconds:
         notes.append(
             f"{share_text(folded / seconds)} is in products that XLA merged with a transposition."
             " They have its line and layer, which may not be their own."
         )
     return Times(seconds, spent, unexplained * scale if scale else seconds, doubts, notes)
-
-
-def _has_lost_its_origin(cell: Cell) -> bool:
-    return cell.node.primitive in traits.PRODUCTS and cell.node.lowered_from == "transpose"
 
 
 def _typical(runs: Sequence[Run]) -> Iterator[tuple[Run, float]]:

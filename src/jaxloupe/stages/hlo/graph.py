@@ -23,6 +23,7 @@ from jaxloupe.stages.hlo.unprinted import unprinted_definitions
 _TOKEN = (ArrayType("token"),)
 # JAX traces these once for each shape, so in a saved module their frames may be those of another scan.
 _BY_SCAN = re.compile(rb"/while/body/jit\(dynamic_(?:update_)?index_in_dim\)/[^/]*$")
+_BY_EINSUM = re.compile(rb"->[^/]*/transpose$")
 
 
 def hlo_graph(
@@ -138,10 +139,14 @@ class _Converter:
             node.origin = self._saved_origin(metadata.frame_id, metadata.op_name, metadata.file, metadata.line)
             if _BY_SCAN.search(metadata.op_name):
                 node.params = {**node.params, "by_scan": True}
+            if node.has_borrowed_origin and _BY_EINSUM.search(metadata.op_name):
+                node.lowered_from = node.primitive
         else:
             node.origin = self._read(metadata.frame_id, self._callers[computation.id])[0]
             if node.lowered_from == "transpose":
                 self._restore_product(node, metadata.frame_id, self._callers[computation.id])
+        if node.has_borrowed_origin:
+            node.attributes = (("", "line and layer not sure"), *node.attributes)
         if op == "parameter":
             node.kind, node.name = "input", f"parameter {instruction.parameter_number}"
             if self._is_saved and metadata.op_name and node.origin is NOWHERE:
