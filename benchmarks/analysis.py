@@ -46,23 +46,30 @@ def speed():
     return report.exit_status()
 
 
+def edited_chain(length, edits):
+    """With `"none"`, with `"ten"` insertions, or with `"all"` its constants changed."""
+    extra = range(7, length // 2, length // 20) if edits == "ten" else ()
+    shift = 0.5 if edits == "all" else 2
+
+    def iterate(x):
+        for i in range(length // 2):
+            x = jnp.sin(x) * (i + shift)
+            x = x + 1 if i in extra else x
+        return x
+
+    return iterate, (jnp.ones(4),)
+
+
 def comparing():
-    """Two chains that differ by ten insertions, and two whose constants all differ."""
-
-    def traced(length, extra=(), shift=2):
-        def iterate(x):
-            for i in range(length // 2):
-                x = jnp.sin(x) * (i + shift)
-                x = x + 1 if i in extra else x
-            return x
-
-        return jl.trace(iterate, jnp.ones(4))
+    def traced(length, edits="none"):
+        fun, args = edited_chain(length, edits)
+        return jl.trace(fun, *args)
 
     report, costs = Report("Equations", "Trace", "`fingerprint`", "`diff`, 10 edits", "`diff`, all edited"), []
     for length in (10_000, 100_000):
         made = []
         tracing = seconds(lambda made=made, length=length: made.append(traced(length)))
-        few, many = traced(length, range(7, length // 2, length // 20)), traced(length, shift=0.5)
+        few, many = traced(length, "ten"), traced(length, "all")
         times = [seconds(made[0].fingerprint), seconds(made[0].diff, few), seconds(made[0].diff, many)]
         assert (len(made[0].diff(few)), len(made[0].diff(many))) == (10, length // 2)
         costs.append(sum(times) / length)

@@ -53,11 +53,15 @@ def train_steps():
     return report.exit_status()
 
 
-def long_scan():
+def spoiled_scan():
     def run(xs):
         return jax.lax.scan(lambda h, x: (jnp.tanh(h @ jnp.eye(128) + jnp.log(x)), None), jnp.zeros(128), xs)[0]
 
-    plain, search, found = against_plain(run, [jnp.ones((10_000, 128)).at[9000, 5].set(-1)])
+    return run, [jnp.ones((10_000, 128)).at[9000, 5].set(-1)]
+
+
+def long_scan():
+    plain, search, found = against_plain(*spoiled_scan())
     print(f"find_nan, step 9,000 of 10,000: {search:.1f} s, {search / plain:.0f}× a first ordinary run\n")
     return int(found.iterations != (9000,))
 

@@ -3,6 +3,7 @@
 import resource
 import subprocess
 import sys
+from functools import partial
 from statistics import median
 
 import evermore as evm
@@ -37,28 +38,32 @@ def first_and_repeat(funs, make):
     return first, [median(times) for times in zip(*rounds[1:], strict=True)]
 
 
+def effect(nominal, modifier):
+    found = modifier.offset_and_scale(nominal)
+    return found.offset, found.scale
+
+
+def total(nominal, offsets, scales):
+    return jnp.sum(scales.prod(0) * (nominal + offsets.sum(0)))
+
+
+def grouped_gradient(nominal):
+    gradient = jax.jit(jax.grad(lambda groups: total(nominal, *groups.map(partial(effect, nominal)))))
+    return lambda modifiers: gradient(jl.tree_group(modifiers))
+
+
 def first_gradients():
     modifiers, nominal = programs.mixed_modifiers(400)
 
-    def effect(modifier):
-        found = modifier.offset_and_scale(nominal)
-        return found.offset, found.scale
-
-    def total(offsets, scales):
-        return jnp.sum(scales.prod(0) * (nominal + offsets.sum(0)))
-
     def stacked_inside(stack):
         def fun(modifiers):
-            kinds = [jax.vmap(effect)(stack(modifiers[start::2])) for start in (0, 1)]
-            return total(*map(jnp.concatenate, zip(*kinds, strict=True)))
+            kinds = [jax.vmap(partial(effect, nominal))(stack(modifiers[start::2])) for start in (0, 1)]
+            return total(nominal, *map(jnp.concatenate, zip(*kinds, strict=True)))
 
-        return cold_seconds(jax.jit(jax.grad(fun)), modifiers)
+        return jax.jit(jax.grad(fun))
 
-    grouped = jax.jit(jax.grad(lambda groups: total(*groups.map(effect))))
-    return [
-        cold_seconds(lambda: grouped(jl.tree_group(modifiers))),
-        *map(stacked_inside, (idiom, evm.util.tree_stack)),
-    ]
+    jobs = grouped_gradient(nominal), stacked_inside(idiom), stacked_inside(evm.util.tree_stack)
+    return [cold_seconds(job, modifiers) for job in jobs]
 
 
 def print_extra_memory():
