@@ -49,5 +49,5 @@ def _over_mesh_axes(text: str) -> list[list[int]]:
         places[name] = places[name] - places[name] // after % size * after
     groups: dict[tuple[int, ...], list[int]] = {}
     for position, device in enumerate(devices):
-        groups.setdefault(tuple(place[position] for place in places.values()), []).append(int(device))
+        groups.setdefault(tuple(int(place[position]) for place in places.values()), []).append(int(device))
     return list(groups.values())

@@ -12,7 +12,7 @@ from jax.extend.core import JaxprEqn
 
 
 def _broadcast(x: np.ndarray, *, shape: Sequence[int], broadcast_dimensions: Sequence[int], **_: Any) -> np.ndarray:
-    ordered = x.transpose(np.argsort(broadcast_dimensions).astype(int))
+    ordered = x.transpose(np.argsort(broadcast_dimensions).tolist())
     new_axes = tuple(axis for axis in range(len(shape)) if axis not in broadcast_dimensions)
     return np.broadcast_to(np.expand_dims(ordered, new_axes), shape)
 
@@ -116,6 +116,6 @@ def _has_subnormals(x: np.ndarray) -> bool:
     # In pieces that fit the cache, and with what was broadcast read once.
     distinct = x[(*(slice(None if stride else 1) for stride in x.strides), ...)]
     for piece in np.nditer(distinct, ["buffered", "external_loop", "zerosize_ok"], buffersize=2**15):
-        if (small := np.abs(piece) < tiny).any() and (small & np.not_equal(piece, 0)).any():
+        if (small := np.abs(piece) < tiny).any() and (small & (np.asarray(piece) != 0)).any():
             return True
     return False

@@ -27,7 +27,7 @@ _NOTED_SHARE = 0.01
 
 
 class Run(NamedTuple):
-    events: Sequence[Event]
+    events: list[Event]
     seconds: float
 
 

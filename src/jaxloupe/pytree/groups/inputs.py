@@ -88,7 +88,7 @@ class Inputs:
         # A parameter that a member holds twice is one object, so the first slot that has each one is a mark too.
         marks = [np.zeros(len(held), np.int32), *((held == own[:, None]).argmax(axis=1) for own in held.T[1:])]
         for field, codes in self.codes.items():
-            values = [self._metadata(field, row) for row in np.unique(codes, return_index=True)[1]]
+            values = [self._metadata(field, int(row)) for row in np.unique(codes, return_index=True)[1]]
             is_few = sum(not _is_plain_value(value) for value in values) <= _FEW_OBJECTS
             marks.append(self._parameters.codes(self._held(field), field.name, functools.partial(_mark, is_few)))
         return np.stack(marks, axis=1)

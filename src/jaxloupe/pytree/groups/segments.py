@@ -58,7 +58,7 @@ class Tables:
         left = np.argsort(-sizes, kind="stable")
         self.masks, chosen, rows = [], [], []
         while len(left):
-            width = max(1, sizes[left[0]])
+            width = max(1, int(sizes[left[0]]))
             fitting = np.count_nonzero(np.arange(1, len(left) + 1) * width <= _MAX_PADDING * np.cumsum(sizes[left] + 1))
             own, left = np.sort(left[:fitting]), left[fitting:]
             self.masks.append(np.arange(width) < sizes[own, None])
