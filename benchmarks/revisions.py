@@ -1,8 +1,9 @@
-"""This checkout's processor time as a multiple of a git revision's. Exits with 1 if a case is slower. Linux only.
+"""This checkout's time as a multiple of a git revision's. Exits with 1 if a case is slower. Linux only.
 
     python benchmarks/revisions.py e9b29d2 [parts of the names of cases]
 
-The two run each case at the same moment on one core, so whatever else slows the machine slows both alike.
+The two run each case at the same moment on one core, so whatever else slows the machine slows both alike, and their
+processor times are compared. An explorer keeps two cores busy, so there they take turns, and the clock is read.
 """
 
 import functools
@@ -13,6 +14,7 @@ import resource
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 from statistics import median
 
@@ -27,32 +29,41 @@ def processor_seconds():
     return sum(usage.ru_utime + usage.ru_stime for usage in usages)
 
 
-def serve(source, connection, ready, core):
-    os.sched_setaffinity(0, {core})
+def serve(source, connection, ready):
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {max(cores)})
     sys.path.insert(0, str(source))
     import jax
     import revision_cases
 
     assert Path(revision_cases.jl.__file__).is_relative_to(source)
     connection.send(list(revision_cases.CASES))
-    for name in iter(connection.recv, None):
-        job = revision_cases.CASES[name]()
+    for name, by_turns in iter(connection.recv, None):
+        os.sched_setaffinity(0, cores if by_turns else {max(cores)})
+        job, clock = revision_cases.CASES[name](), time.perf_counter if by_turns else processor_seconds
         gc.collect()
-        ready.wait()
-        start = processor_seconds()
+        if not by_turns:
+            ready.wait()
+        start = clock()
         result = jax.block_until_ready(job())
-        connection.send(processor_seconds() - start)
+        connection.send(clock() - start)
         del job, result
 
 
 def rounds_of(name, connections):
+    by_turns = name.endswith("explorer")
+
     def both():
-        for connection in connections:
-            connection.send(name)
-        return [connection.recv() for connection in connections]
+        times = []
+        for group in [[one] for one in connections] if by_turns else [connections]:
+            for connection in group:
+                connection.send((name, by_turns))
+            times += [connection.recv() for connection in group]
+        return times
 
     rounds = [both()]  # The first pays for imports, and is left out.
-    while len(rounds) <= FEWEST_ROUNDS or (len(rounds) <= ROUNDS and sum(map(sum, rounds)) < SECONDS_A_CASE):
+    fewest = ROUNDS if by_turns else FEWEST_ROUNDS
+    while len(rounds) <= fewest or (len(rounds) <= ROUNDS and sum(map(sum, rounds)) < SECONDS_A_CASE):
         rounds.append(both())
     return rounds[1:]
 
@@ -64,10 +75,10 @@ def main(revision, *wanted):
         run = functools.partial(subprocess.run, check=True, stdout=subprocess.PIPE)
         run(["tar", "-x", "-C", folder], input=run(["git", "archive", revision, "src"], cwd=ROOT).stdout)
         context, connections = multiprocessing.get_context("spawn"), []
-        ready, core = context.Barrier(2), max(os.sched_getaffinity(0))
+        ready = context.Barrier(2)
         for root in (Path(folder), ROOT):
             ours, theirs = context.Pipe()
-            context.Process(target=serve, args=(root.resolve() / "src", theirs, ready, core), daemon=True).start()
+            context.Process(target=serve, args=(root.resolve() / "src", theirs, ready), daemon=True).start()
             theirs.close()
             connections.append(ours)
         names, _ = (connection.recv() for connection in connections)
@@ -78,6 +89,8 @@ def main(revision, *wanted):
                 ratio = median(now / then for then, now in rounds)
                 times = [f"{median(times) * 1000:,.0f} ms" for times in zip(*rounds, strict=True)]
                 report.row(name, *times, f"{ratio:.2f}", met=ratio <= 1 + NOISE)
+        for connection in connections:
+            connection.send(None)
     return report.exit_status()
 
 

@@ -61,6 +61,15 @@ def test_a_failure_leaves_the_old_file(source, message, tmp_path):
     assert list(tmp_path.iterdir()) == [target]
 
 
+@pytest.mark.usefixtures("_either_graphviz")
+def test_work_beside_a_layout_is_not_its_failure():
+    def fail():
+        raise OSError("ours")
+
+    with pytest.raises(OSError, match="ours"):
+        layout.svgs_of([ENDLESS], None, fail)  # It returns only if Graphviz is ended.
+
+
 def test_ctrl_c_ends_the_layout(tmp_path):
     fake = tmp_path / "dot"
     fake.write_text(f"#!/bin/sh\necho $$ > {tmp_path}/pid.tmp; mv {tmp_path}/pid.tmp {tmp_path}/pid\nexec sleep 600\n")

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import platform
 import re
 import shutil
 import subprocess
 import time
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from subprocess import PIPE
+from tempfile import TemporaryFile
+from typing import IO, Any, NamedTuple
 
 from jaxloupe._compat.children import script_command
 from jaxloupe.core.status import status
@@ -62,36 +65,50 @@ def lay_out(source: str, output_format: str, timeout: float | None = DEFAULT_TIM
     return _run(with_edges(placed, long_edges), output_format, {"layout": "nop2", **page}, limit)
 
 
-def svgs_of(sources: Sequence[str], timeout: float | None) -> list[str]:
+def svgs_of(sources: Sequence[str], timeout: float | None, meanwhile: Callable[[], object]) -> list[str]:
     """Many of our own graphs by one process, since starting it takes longer than a small layout."""
-    if not sources:
-        return []
     joined = bundled_dot.NEXT_GRAPH.join(sources)
-    pages = _run(joined, "svg", {}, _Limit(timeout, joined.count("->"), time.monotonic())).decode().split("</svg>")[:-1]
+    limit = _Limit(timeout, joined.count("->"), time.monotonic())
+    pages = _run(joined, "svg", {}, limit, meanwhile).decode().split("</svg>")[:-1]
     if len(pages) != len(sources):
         raise JaxloupeError(f"Graphviz drew {len(pages)} of {len(sources)} graphs.")
     return [page + "</svg>" for page in pages]
 
 
-def _run(source: str, output_format: str, defaults: dict[str, str], limit: _Limit) -> bytes:
+@contextlib.contextmanager
+def _running(command: list[str], env: Any, source: str) -> Iterator[tuple[subprocess.Popen[bytes], IO[bytes]]]:
+    """The child and its output. It gets files, since on a pipe it would wait while we do other work."""
+    with contextlib.ExitStack() as stack:
+        try:
+            given, drawn = stack.enter_context(TemporaryFile()), stack.enter_context(TemporaryFile())
+            given.write(source.encode())
+            given.seek(0)
+            child = stack.enter_context(subprocess.Popen(command, stdin=given, stdout=drawn, stderr=PIPE, env=env))
+        except OSError as error:
+            raise JaxloupeError(f"Could not start Graphviz as {command[0]}: {error.strerror}.") from error
+        stack.callback(child.kill)
+        yield child, drawn
+
+
+def _run(
+    source: str, output_format: str, defaults: dict[str, str], limit: _Limit, meanwhile: Callable[[], object] = object
+) -> bytes:
     arguments = [f"-T{output_format}", *(f"-G{key}={value}" for key, value in defaults.items())]
     system_dot = shutil.which("dot")
     command, env = ([system_dot], None) if system_dot else script_command(bundled_dot)
-    try:
-        # On any exception, KeyboardInterrupt included, `run` kills the child.
-        with status("Graphviz is laying out the graph"):
-            done = subprocess.run(
-                command + arguments, input=source.encode(), capture_output=True, timeout=limit.left(), env=env
-            )
-    except subprocess.TimeoutExpired:
-        raise LayoutTimeoutError(
-            f"Graphviz did not lay out this graph of {limit.edge_count:,} edges within the time limit of"
-            f" {limit.seconds:g} s. Allow a larger `timeout`, or fold the graph with `Program.draw`."
-        ) from None
-    except OSError as error:
-        raise JaxloupeError(f"Could not start Graphviz as {command[0]}: {error.strerror}.") from error
+    with status("Graphviz is laying out the graph"), _running(command + arguments, env, source) as (done, drawn):
+        meanwhile()
+        try:
+            stderr = done.communicate(timeout=limit.left() if done.poll() is None else None)[1]
+        except subprocess.TimeoutExpired:
+            raise LayoutTimeoutError(
+                f"Graphviz did not lay out this graph of {limit.edge_count:,} edges within the time limit of"
+                f" {limit.seconds:g} s. Allow a larger `timeout`, or fold the graph with `Program.draw`."
+            ) from None
+        drawn.seek(0)
+        output = drawn.read()
 
-    complaint = _complaint(done.stderr)
+    complaint = _complaint(stderr)
     if not system_dot and done.returncode == bundled_dot.UNAVAILABLE:
         raise GraphvizMissingError(
             f"Drawing needs Graphviz, but there is no `dot` on the PATH and pygraphviz did not load ({complaint})."
@@ -99,10 +116,10 @@ def _run(source: str, output_format: str, defaults: dict[str, str], limit: _Limi
         )
     if done.returncode != 0 and _ROUTING_FAILED.search(complaint) and defaults.get("splines") != "line":
         return _run(source, output_format, defaults | {"splines": "line"}, limit)
-    if done.returncode != 0 or not done.stdout:
+    if done.returncode != 0 or not output:
         cause = complaint or (f"it ended with status {done.returncode}" if done.returncode else "no graph in it")
         raise JaxloupeError(f"Graphviz could not draw this DOT text: {cause}")
-    return done.stdout
+    return output
 
 
 def _complaint(stderr: bytes) -> str:

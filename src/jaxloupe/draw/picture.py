@@ -82,7 +82,7 @@ class Picture:
         svg = self._as_svg(timeout)
         if self._page is None:
             return page_of_svg(self._title, svg)
-        return page_of(self._page, svg, self._answers(), source_text, timeout)
+        return page_of(self._page, svg, self._answers, source_text, timeout)
 
     def to_graphviz(self) -> graphviz.Source:
         """The same DOT text as an object of the `graphviz` package."""

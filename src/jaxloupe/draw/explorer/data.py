@@ -44,19 +44,22 @@ def _text(text: str) -> str:
 
 
 class ProgramData:
-    def __init__(self, page: Page, answers: Answers, source_text: bool) -> None:
-        self._page, self._answers, self._source_text = page, answers, source_text
-        self._cells = page.tree.cells.all
+    _answers: Answers
+
+    def __init__(self, page: Page, drawings: Sequence[Drawing], source_text: bool) -> None:
+        self._page, self._source_text, self._cells = page, source_text, page.tree.cells.all
         self.hidden_keys = set() if source_text else keys_with_text(page.tree.cells)
-        self.pictures = Numbered()
-        """The distinct DOT texts."""
+        pictures = Numbered()
+        self._picture_of = {own.source: pictures(without_values(own.source, self.hidden_keys)) for own in drawings}
+        self.pictures = list(map(str, pictures.rows))
+        """The distinct DOT texts. Graphviz can start on them before there are answers."""
         self._facts, self._steps, self._stacks, self._code = Numbered(), Numbered(), Numbered(), Numbered()
         self._stack_of = functools.cache(self._stack)
         self._step_of = functools.cache(self._step)
         self._boxes = {box: number for number, box in enumerate(page.tree.root.boxes())}
 
-    def as_json(self, first: Drawing, drawings: dict[Box, Drawing]) -> dict[str, Any]:
-        tree, answers, cells = self._page.tree, self._answers, self._cells
+    def as_json(self, first: Drawing, drawings: dict[Box, Drawing], answers: Answers) -> dict[str, Any]:
+        tree, cells, self._answers = self._page.tree, self._cells, answers
         start, around = _start(self._page)
         views = [self._view(box, drawing) for box, drawing in [(start, first), *drawings.items()]]
         instances, withins = Instances(tree), Numbered()
@@ -108,7 +111,7 @@ class ProgramData:
         inside = drawing.nodes[: len(drawing.nodes) - len(drawing.view.neighbours)]
         view: dict[str, Any] = {
             "box": numbers([box])[0],
-            "picture": self.pictures(without_values(drawing.source, self.hidden_keys)),
+            "picture": self._picture_of[drawing.source],
             "nodes": numbers(drawing.nodes),
             "inside": len(inside),
             "frames": numbers(drawing.frames),

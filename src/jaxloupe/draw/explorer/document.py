@@ -8,6 +8,7 @@ import hashlib
 import html
 import json
 import string
+from collections.abc import Callable
 from importlib import resources
 from typing import Any
 
@@ -27,21 +28,26 @@ _SCRIPTS = (
 _MAX_PLAIN = 60_000
 
 
-def page_of(page: Page, svg: str, answers: Answers, source_text: bool, timeout: float | None) -> str:
+def page_of(page: Page, svg: str, answers: Callable[[], Answers], source_text: bool, timeout: float | None) -> str:
     """`svg` is the page's own drawing, which shows where scripts do not run."""
-    program = ProgramData(page, answers, source_text)
-    data = program.as_json(drawing_of(page.drawing.view, ""), drawings_of(page))
-    pictures = [slimmed(own) for own in svgs_of([str(source) for source in program.pictures.rows], timeout)]
-    may_hold_text = not source_text and (program.hidden_keys or "Edits" in answers.lists)
-    return _document(page.folder.title, pictures[0] if may_hold_text else slimmed(svg), data | {"pictures": pictures})
+    first, drawings = drawing_of(page.drawing.view, ""), drawings_of(page)
+    program, data = ProgramData(page, [first, *drawings.values()], source_text), dict[str, str]()
+
+    def pack() -> None:
+        data.update(_packed(program.as_json(first, drawings, answers())))
+
+    pictures = [slimmed(own) for own in svgs_of(program.pictures, timeout, meanwhile=pack)]
+    may_hold_text = not source_text and (program.hidden_keys or "Edits" in answers().lists)
+    still = pictures[0] if may_hold_text else slimmed(svg)
+    return _document(page.folder.title, still, data | _packed({"pictures": pictures}))
 
 
 def page_of_svg(title: str, svg: str) -> str:
     cleaned, data = read_foreign(printable(title), svg)
-    return _document(title, cleaned, data)
+    return _document(title, cleaned, _packed(data))
 
 
-def _document(title: str, still: str, data: dict[str, Any]) -> str:
+def _document(title: str, still: str, data: dict[str, str]) -> str:
     # The files share one scope.
     script = '"use strict";\n(async () => {\n' + "".join(_asset(f"script/{n}.js") for n in _SCRIPTS.split()) + "})();"
     return string.Template(_asset("explorer.html")).substitute(
@@ -50,7 +56,7 @@ def _document(title: str, still: str, data: dict[str, Any]) -> str:
         script=script,
         script_hash=_base64(hashlib.sha256(script.encode()).digest()),
         picture=still,
-        data="{" + ",".join(f'"{key}":{_inert_json(value)}' for key, value in data.items()) + "}",
+        data="{" + ",".join(f'"{key}":{value}' for key, value in data.items()) + "}",
     )
 
 
@@ -69,6 +75,10 @@ def _asset(name: str) -> str:
 
 def _base64(content: bytes) -> str:
     return base64.b64encode(content).decode()
+
+
+def _packed(data: dict[str, Any]) -> dict[str, str]:
+    return {key: _inert_json(value) for key, value in data.items()}
 
 
 def _inert_json(value: Any) -> str:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from typing import Any
 from xml.etree import ElementTree
 
 from jaxloupe.errors import JaxloupeError
 
-_BALLAST = re.compile(r'<!--.*?-->|\n| id="\w+"| font-family="[^"<>]*"| text-anchor="start"| xml:space="preserve"')
+# One pattern for all would take five times as long.
+_BALLAST = ("<!--.*?-->", "\n", r' id="\w+"', ' font-family="[^"<>]*"', ' text-anchor="start"', ' xml:space="preserve"')
 _TAGS = frozenset("svg g title text tspan path polygon polyline ellipse".split())
 _ATTRIBUTES = frozenset(
     "class cx cy d fill fill-opacity font-family font-size font-style font-weight height points rx ry stroke "
@@ -18,7 +20,7 @@ _ATTRIBUTES = frozenset(
 
 def slimmed(svg: str) -> str:
     """For our own drawings. Graphviz has escaped every quote and bracket in their text."""
-    return _BALLAST.sub("", svg[svg.index("<svg") :])
+    return functools.reduce(lambda text, ballast: re.sub(ballast, "", text), _BALLAST, svg[svg.index("<svg") :])
 
 
 def read_foreign(title: str, svg: str) -> tuple[str, dict[str, Any]]:
