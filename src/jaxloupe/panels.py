@@ -7,7 +7,6 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 from jaxloupe.analysis.cost.nodes import Cost
 from jaxloupe.analysis.cost.report import cell_costs
@@ -23,7 +22,6 @@ from jaxloupe.capture.sources import quoted
 from jaxloupe.core.cells import Cell, Cells, cells_of
 from jaxloupe.core.figures import cells_by
 from jaxloupe.core.graph import Region
-from jaxloupe.core.table import Table
 from jaxloupe.core.units import bytes_text
 from jaxloupe.draw.explorer.answers import Answers, Measure, Outline, OutlineRow, Remark, Unit
 from jaxloupe.draw.explorer.data import AS_DRAWN
@@ -59,10 +57,9 @@ def answers_of(
     main, cells = stages.graph(None), cells_of(graph)
     capture = stages.capture if isinstance(stages, Stages) else None
     costs = cell_costs(graph, platform)
-    summary = summary_table(
-        cells_of(main), costs if graph is main else cell_costs(main, platform), capture, sys.maxsize, times
-    )
-    answers = Answers(_measures(cells, costs, measure), outline=_outline(summary, cells_of(main), graph is main))
+    main_costs = costs if graph is main else cell_costs(main, platform)
+    outline = _outline(cells_of(main), main_costs, capture, times, is_drawn=graph is main)
+    answers = Answers(_measures(cells, costs, measure), outline=outline)
     answers.shade = measure.name if measure else _SHADES.get(color, AS_DRAWN)
     if edits is not None:
         answers.lists["Edits"], answers.shade = list(_edits(edits)), "edits"
@@ -78,7 +75,7 @@ def answers_of(
 def answers_of_values(graph: Region, capture: Capture | None, platform: str, measure: Measure) -> Answers:
     """`Values` keep no capture that holds the tracers of a trace around it."""
     cells, costs = cells_of(graph), cell_costs(graph, platform)
-    outline = _outline(summary_table(cells, costs, capture, sys.maxsize), cells, True)
+    outline = _outline(cells, costs, capture, None, is_drawn=True)
     lists = {"Findings": _findings(lint_table(capture, graph, MAX_CONSTANT_BYTES), cells)} if capture else {}
     if capture is None:
         outline = outline._replace(note="For parameters and lint findings, draw the `Program` that `trace` gives.")
@@ -97,7 +94,11 @@ def _measures(cells: Cells, costs: Mapping[Cell, Cost], extra: Measure | None) -
     return [*measures, *[Measure("saved bytes", "bytes", saved)] * bool(saved), *filter(None, [extra])]
 
 
-def _outline(summary: Table[Any], cells: Cells, is_drawn: bool) -> Outline:
+def _outline(
+    cells: Cells, costs: Mapping[Cell, Cost], capture: Capture | None, times: Times | None, *, is_drawn: bool
+) -> Outline:
+    tree = CallTree(cells)
+    summary = summary_table(tree, costs, capture, sys.maxsize, times)
     fields = [name for name in _COLUMNS if getattr(summary[0], name, 0)]
     rows, path, named = [], list[int](), dict[tuple[int, str], int]()
     for number, row in enumerate(summary):
@@ -111,7 +112,6 @@ def _outline(summary: Table[Any], cells: Cells, is_drawn: bool) -> Outline:
         for member in (*_members(row.name), *_members(_STACK.sub("", row.name))):
             named.setdefault((parent, member), number)
 
-    tree = CallTree("", cells.all)
     row_of_branch = {tree.root: 0}
     for branch in tree.root.walk():
         outer = row_of_branch[branch]
@@ -143,10 +143,10 @@ def _members(name: str) -> list[str]:
 
 def _findings(findings: Sequence[Finding], cells: Cells) -> list[Remark]:
     work = [cell for cell in cells.all if cell.count] if findings else []
-    on_line, through_line = cells_by("line", work), cells_by("line", work, inclusive=True)
+    on_line, through_line = cells_by("line", work), functools.cache(lambda: cells_by("line", work, inclusive=True))
     remarks = []
     for found in findings:
-        places = on_line.get(found.line) or through_line.get(found.line, [])
+        places = on_line.get(found.line) or through_line().get(found.line, [])
         if found.rule in ("unused-argument", "missed-donation"):
             names = {word.strip("`,.():") for word in found.message.split()} - {""}
             inputs = (cell for cell in cells.top if cell.node.kind == "input")

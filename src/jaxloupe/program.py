@@ -18,6 +18,7 @@ from jaxloupe.analysis.lint.report import Finding, lint_table
 from jaxloupe.analysis.memory.report import DetailedMemoryRow, MemoryRow, memory_table
 from jaxloupe.analysis.residuals import Residual, residual_table, saved_arrays
 from jaxloupe.analysis.summary.report import SummaryRow, summary_table
+from jaxloupe.analysis.summary.tree import CallTree
 from jaxloupe.analysis.timing.times import Times
 from jaxloupe.capture.capture import capture
 from jaxloupe.colors import ByEdit, Color, shading_for
@@ -160,7 +161,8 @@ class Program:
     def _summary(self, depth: int | None, times: Times | None) -> Table[Any]:
         graph, traced = self._stages.graph(None), isinstance(self._stages, Stages) and self._stages.capture
         with room_to_nest():
-            return summary_table(cells_of(graph), cell_costs(graph, self._platform), traced or None, depth, times)
+            tree = CallTree(cells_of(graph))
+            return summary_table(tree, cell_costs(graph, self._platform), traced or None, depth, times)
 
     def residuals(self, by: By = "line") -> Table[Residual]:
         """What the forward pass keeps for the backward pass, grouped as in `cost`. These are the arrays of `jax.vjp`.

@@ -18,6 +18,16 @@ def test_a_private_module_reads_and_writes_through(monkeypatch):
     assert sys.modules["hidden"].value == 2
 
 
+def test_a_name_may_go_or_change_after_its_first_use(monkeypatch):
+    monkeypatch.setitem(sys.modules, "hidden", module := types.ModuleType("hidden"))
+    proxy = private_module("hidden")
+    for module.value in (1, 2):
+        assert proxy.value == module.value
+    del module.value
+    with pytest.raises(jl.JaxloupeError, match=r"hidden\.value"):
+        _ = proxy.value
+
+
 @pytest.mark.parametrize("module", ["jax._src.core", "jax._src.gone"])
 def test_a_missing_name_gives_both_versions(module):
     with pytest.raises(jl.JaxloupeError, match=f"jaxloupe {jl.__version__} .* JAX {jax.__version__}.* {module}.gone"):

@@ -40,6 +40,11 @@ def test_a_synthetic_traceback_has_one_frame():
     )
 
 
+def test_each_code_is_listed_once():
+    first, second = (stacks.synthetic_traceback(file, 1, "forward") for file in ("a.py", "b.py"))
+    assert [code.co_filename for code in stacks.codes_in([first, None, second, first])] == ["a.py", "b.py"]
+
+
 def test_a_tracer_leads_to_its_variable():
     found = []
 

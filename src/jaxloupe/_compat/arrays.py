@@ -105,14 +105,12 @@ def _shaped_array(shape: tuple[int, ...], dtype: Any, weak_type: bool) -> Any:
 def from_host(
     values: Sequence[np.ndarray], weak_type: bool, committed_to: Any, *, copy: bool
 ) -> list[Shaped[Array, "..."]]:
-    """`jax.device_put` of arrays to one device. It can give weak types, at a quarter the cost.
+    """`jax.device_put` of equally shaped arrays to one device. It can give weak types, at a quarter the cost.
 
     `committed_to` is a single-device sharding, or None to leave them uncommitted.
     """
     sharding = committed_to or sharding_impls.SingleDeviceSharding(pxla.get_default_device())
     devices, committed = list(sharding.device_set), committed_to is not None
-    put = xla_client.batched_device_put
+    put, aval = xla_client.batched_device_put, _shaped_array(values[0].shape, values[0].dtype, weak_type)
     with config.explicit_device_put_scope():
-        return [
-            put(_shaped_array(v.shape, v.dtype, weak_type), sharding, [v], devices, committed, copy) for v in values
-        ]
+        return [put(aval, sharding, [value], devices, committed, copy) for value in values]

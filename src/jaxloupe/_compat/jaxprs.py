@@ -22,8 +22,7 @@ source_info_util = private_module("jax._src.source_info_util")
 
 T = TypeVar("T")
 AnyJaxpr = Jaxpr | ClosedJaxpr
-# Most equations are of these, and their nested tuples are slow to search.
-_HAVE_NO_BODY = traits.ELEMENTWISE | traits.PRODUCTS | traits.RESHAPES | set(traits.ALONG_AXES)
+_HOLDERS = (tuple, list, Jaxpr, ClosedJaxpr)
 
 
 class SubJaxpr(NamedTuple):
@@ -47,14 +46,13 @@ def as_body(jaxpr: AnyJaxpr, role: str = "", feeds: Sequence[int] | None = None)
     return SubJaxpr(role, opened(jaxpr), feeds, constants_of(jaxpr))
 
 
-def _jaxprs_in(role: str, value: object) -> Iterator[tuple[str, AnyJaxpr]]:
+def _jaxprs_in(role: str, value: Any) -> Iterator[tuple[str, AnyJaxpr]]:
     if isinstance(value, AnyJaxpr):
         yield role, value
-    elif isinstance(value, tuple | list):
-        fields = getattr(value, "_fields", None) or [f"{role} {i}" for i in range(len(value))]
-        for field, item in zip(fields, value, strict=True):
-            if not isinstance(item, int):
-                yield from _jaxprs_in(field, item)
+    elif isinstance(value, (tuple, list)):
+        for i, item in enumerate(value):
+            if isinstance(item, _HOLDERS):
+                yield from _jaxprs_in(value._fields[i] if hasattr(value, "_fields") else f"{role} {i}", item)
 
 
 def has_jaxpr(parameter: object) -> bool:
@@ -63,7 +61,7 @@ def has_jaxpr(parameter: object) -> bool:
 
 def sub_jaxprs(primitive: str, params: Mapping[str, Any], operand_count: int) -> list[SubJaxpr]:
     """Every Jaxpr among the parameters of a primitive, known to us or not."""
-    if primitive in _HAVE_NO_BODY:
+    if primitive in traits.ONLY_NUMBERS:
         return []
     operands = range(operand_count)
     if primitive == "while":
@@ -77,7 +75,7 @@ def sub_jaxprs(primitive: str, params: Mapping[str, Any], operand_count: int) ->
     if primitive == "cond":
         return [as_body(b, f"branch {i}", operands[1:]) for i, b in enumerate(params["branches"])]
     found = []
-    for key, value in params.items():
+    for key, value in [("jaxpr", params["jaxpr"])] if primitive == "jit" else params.items():
         for role, jaxpr in _jaxprs_in(key, value):
             in_order = primitive in traits.PASS_OPERANDS_IN_ORDER and len(opened(jaxpr).invars) == operand_count
             role = "body" if role in ("jaxpr", "call_jaxpr", "call") else role.removesuffix("_jaxpr")
@@ -127,7 +125,7 @@ def nested(jaxpr: AnyJaxpr) -> Iterator[SubJaxpr]:
     """The one walk into bodies: each at any depth once, after those that it calls, and `jaxpr` last."""
 
     def callees(body: SubJaxpr) -> Iterator[SubJaxpr]:
-        calls = (eqn for eqn in body.jaxpr.eqns if eqn.params)
+        calls = [eqn for eqn in body.jaxpr.eqns if eqn.primitive.name not in traits.ONLY_NUMBERS]
         return (inner for eqn in calls for inner in sub_jaxprs(eqn.primitive.name, eqn.params, len(eqn.invars)))
 
     path, seen = [(top := as_body(jaxpr), callees(top))], set[tuple[int, ...]]()
@@ -152,7 +150,7 @@ def parameters_of(eqn: JaxprEqn) -> Mapping[str, Any]:
 def is_inlined_while_tracing(params: Mapping[str, Any]) -> bool:
     """Whether a `jit` leaves no equation of its own, as most of `jax.numpy` does not."""
     inline = params.get("inline", False)
-    return inline is True or getattr(inline, "name", "") == "JAX_EARLY"
+    return inline is True or getattr(inline, "_name_", "") == "JAX_EARLY"
 
 
 @guarded
@@ -242,7 +240,9 @@ def with_source_info(
         return copies[id(value)]
 
     def copy_eqn(eqn: JaxprEqn) -> JaxprEqn:
-        params = {key: copy(value) for key, value in params_of(eqn).items()}
+        params = dict(params_of(eqn))
+        if eqn.primitive.name not in traits.ONLY_NUMBERS:
+            params = {key: copy(value) for key, value in params.items()}
         return eqn.replace(params=params, source_info=source_info_of(eqn))
 
     return copy(jaxpr)

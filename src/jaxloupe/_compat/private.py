@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import importlib
-import sys
 import traceback
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
@@ -16,22 +15,25 @@ T = TypeVar("T")
 
 
 class _PrivateModule:
-    def __init__(self, name: str) -> None:
-        vars(self)["_name"] = name
+    """From its first use it shares the module's dict, so only a missing name costs a call."""
 
-    def _module(self) -> Any:
-        return sys.modules.get(self._name) or importlib.import_module(self._name)
+    __slots__ = ("__dict__", "_module_name")
+
+    def __init__(self, name: str) -> None:
+        object.__setattr__(self, "_module_name", name)
 
     def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):  # Tools such as doctest look for these on everything.
+            raise AttributeError(name)
         try:
-            return getattr(self._module(), name)
+            module = importlib.import_module(self._module_name)
+            object.__setattr__(self, "__dict__", vars(module))
+            return getattr(module, name)
         except (ImportError, AttributeError) as error:
-            if name.startswith("__"):  # Tools such as doctest look for these on everything.
-                raise AttributeError(name) from None
-            raise UnsupportedVersionError(f"{self._name}.{name}") from error
+            raise UnsupportedVersionError(f"{self._module_name}.{name}") from error
 
     def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._module(), name, value)
+        setattr(importlib.import_module(self._module_name), name, value)
 
 
 def private_module(name: str) -> Any:

@@ -60,9 +60,9 @@ def is_scope(entry: object) -> bool:
     return isinstance(entry, source_info_util.Scope)
 
 
-def differentiations(entries: Iterable[object]) -> tuple[str, ...]:
+def differentiations(entries: Iterable[Any]) -> tuple[str, ...]:
     transform = source_info_util.Transform
-    return tuple(own.name for own in entries if isinstance(own, transform) and own.name in ("jvp", "transpose"))
+    return tuple([own.name for own in entries if type(own) is transform and own.name in ("jvp", "transpose")])
 
 
 def current_traceback() -> Traceback:
@@ -79,6 +79,13 @@ def code_positions(traceback: Traceback | None) -> Iterable[tuple[types.CodeType
     if not _HAS_TRACEBACK_SCOPE:
         codes = list(itertools.takewhile(lambda code: not starts_a_body(code), codes))
     return zip(reversed(codes), reversed(offsets[: len(codes)]), strict=True)
+
+
+@guarded
+def codes_in(tracebacks: Iterable[Traceback | None]) -> Iterable[types.CodeType]:
+    """Each once. By id, since hashing code goes through all of it."""
+    codes = [*itertools.chain.from_iterable(traceback.raw_frames()[0] for traceback in filter(None, tracebacks))]
+    return dict(zip(map(id, codes), codes, strict=True)).values()
 
 
 def starts_a_body(code: types.CodeType) -> bool:

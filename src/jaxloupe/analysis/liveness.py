@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from jaxloupe.core import traits
-from jaxloupe.core.cells import Cell, Cells, Wire
+from jaxloupe.core.cells import Cell, Cells, Wire, kept
 
 
 def _is_observed(cell: Cell) -> bool:
@@ -19,6 +19,7 @@ def _needs_by_result(cell: Cell) -> dict[int | None, list[Wire]]:
     return needs
 
 
+@kept
 def live_cells(cells: Cells) -> set[Cell]:
     """A plain call is always live: only what is inside it can be dead."""
     live: set[Cell] = set()

@@ -10,7 +10,7 @@ from typing import ClassVar, NamedTuple
 from jaxloupe.analysis.liveness import live_cells, with_all_they_read
 from jaxloupe.core import traits
 from jaxloupe.core.array_type import ArrayType
-from jaxloupe.core.cells import Cell, Cells, Source, callers_of
+from jaxloupe.core.cells import Cell, Cells, Source, callers_of, kept
 from jaxloupe.core.columns import Look, TableColumn
 from jaxloupe.core.figures import By, cells_by
 from jaxloupe.core.table import Table
@@ -41,6 +41,7 @@ class Saved(NamedTuple):
     """The name of its row, if it is charged to no line."""
 
 
+@kept
 def saved_arrays(cells: Cells) -> list[Saved] | None:
     """None if there is no backward pass. Of nested gradients, the outermost counts."""
     levels: dict[int, set[Cell]] = {}
@@ -69,8 +70,8 @@ def _saved_at(level: int, cells: Cells, live: set[Cell]) -> list[Saved]:
 
     readers = (cell for cell in cells.all if cell in live and pass_of(cell) == "transpose")
     read = dict.fromkeys(Source(*wire[:2]) for cell in readers for wire in cell.wires)
-    kept = {cell: pass_of(cell) != "transpose" and is_of_forward_pass(cell) for cell in {cell for cell, _ in read}}
-    saved = [_saved(source) for source in read if kept[source.cell]]
+    is_kept = {cell: pass_of(cell) != "transpose" and is_of_forward_pass(cell) for cell in {cell for cell, _ in read}}
+    saved = [_saved(source) for source in read if is_kept[source.cell]]
     # The derivative of `where` or `relu` saves zeros that its transpose makes anew.
     taken = {wire[:2] for cell in cells.all if cell in live or pass_of(cell) != "transpose" for wire in cell.wires}
     loops = {cell.origin.steps for cell in cells.all if cell.node.op in traits.CONTROL_FLOW}

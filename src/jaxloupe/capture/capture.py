@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 from jax.tree_util import SequenceKey
 
 from jaxloupe import frameworks
@@ -24,7 +23,6 @@ from jaxloupe.capture.leaves import FlatTrees, Leaf
 from jaxloupe.capture.origins import OriginReader
 from jaxloupe.capture.outside_code import OutsideCode, read_outside_code
 from jaxloupe.capture.packages import own_packages, users_definition
-from jaxloupe.capture.parameters import parameters_in
 from jaxloupe.capture.recorder import Recorder
 from jaxloupe.capture.shardings import ShardingPrefix, Slot
 from jaxloupe.core.collector import without_full_collections
@@ -72,7 +70,7 @@ def capture_with_inputs(call: Call, new_recorder: Callable[[], Recorder] = Recor
     """A capture keeps no argument's array alive, so whoever means to run it gets them beside it."""
     # To jax.jit and Equinox an NNX object is a plain pytree, and the program shown must be the one they run.
     split_nnx = call.jit is None or call.jit.library == "nnx"
-    flat = FlatTrees([((argument.name,), argument.value) for argument in call.arguments], split_nnx=split_nnx)
+    flat = _flattened(call, split_nnx)
     for leaf in flat.leaves:
         if call.arguments[leaf.tree].bound:
             leaf.path = equinox.without_wrapper_fields(leaf.path)
@@ -90,19 +88,16 @@ def capture_with_inputs(call: Call, new_recorder: Callable[[], Recorder] = Recor
     return captured, inputs
 
 
+def _flattened(call: Call, split_nnx: bool) -> FlatTrees:
+    return FlatTrees([((argument.name,), argument.value) for argument in call.arguments], split_nnx=split_nnx)
+
+
 def definition_line(capture: Capture) -> str:
     """Where the traced function is defined, which is as near as an argument has to a line."""
     place = definition_of(opened(capture.traced.jaxpr))
     if place and not may_be_users(place[0]):  # JAX stops at Equinox's wrappers.
         place = capture.users_definition or place
     return NO_LINE if place is None else str(frame_at(*place, capture.name))
-
-
-def _is_state(leaf: Leaf) -> bool:
-    if leaf.nnx_entry is not None:
-        return not isinstance(leaf.nnx_entry[1], nnx.api().Param)
-    dtype = getattr(leaf.value, "dtype", float)
-    return leaf.in_optax_state or (leaf.in_equinox_module and not jax.dtypes.issubdtype(dtype, np.inexact))
 
 
 class _Attempt:
@@ -157,8 +152,8 @@ class _Attempt:
             traced=traced,
             inputs=(*(f"captured{i}" for i in range(closed_over)), *names),
             input_paths=tuple(leaf.path for leaf in self._inputs),
-            state_paths=frozenset(leaf.path for leaf in self._inputs if _is_state(leaf)),
-            parameters=parameters_in([(own.name, own.value) for own in call.arguments], self._inputs),
+            state_paths=frozenset(leaf.path for leaf in self._inputs if leaf.is_state),
+            parameters=self._parameters(),
             outputs=tuple(self._outputs),
             nnx_inputs=tuple(leaf.name for leaf in self._inputs if leaf.nnx_entry),
             held=self._held(),
@@ -171,6 +166,11 @@ class _Attempt:
             jit_library=call.jit.library if call.jit else None,
         )
         return captured, values
+
+    def _parameters(self) -> dict[Path, Shape]:
+        """Only a split of NNX's objects tells its `Param`s, and finds their ties."""
+        flat = _flattened(self._call, True) if nnx.node_types() and not self._split_nnx else self._flat
+        return {equinox.without_wrapper_fields(own.path): own.value.shape for own in flat.leaves if own.is_parameter}
 
     def _is_donated(self, leaf: Leaf) -> bool:
         return self._call.arguments[leaf.tree].donated
@@ -217,7 +217,7 @@ class _Attempt:
         if type(leaf.value) not in PYTHON_NUMBERS:
             return is_traceable(leaf.value) and not isinstance(leaf.value, jax.ShapeDtypeStruct)
         jit = self._call.jit
-        return not leaf.in_equinox_module if jit is None else jit.library != "equinox"
+        return "equinox" not in leaf.inside if jit is None else jit.library != "equinox"
 
     def _changed_state(
         self, nnx_nodes: list[tuple[Path, Any]], arrays: Sequence[Any], results: list[Leaf]

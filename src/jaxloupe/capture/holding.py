@@ -55,10 +55,10 @@ def _hold(call: Call, leaf: Leaf) -> _Hold:
         return _Hold.NEVER
     if python_number:
         if call.jit is None:
-            if type(value) is bool or leaf.in_equinox_module or call.arguments[leaf.tree].bound:
+            if type(value) is bool or "equinox" in leaf.inside or call.arguments[leaf.tree].bound:
                 return _Hold.ALWAYS
         elif call.jit.library == "equinox":
             return _Hold.ALWAYS
-        elif leaf.in_equinox_module:
+        elif "equinox" in leaf.inside:
             return _Hold.WITH_INTS
     return _Hold.WITH_INTS if isinstance(value, int | np.integer | np.bool_) else _Hold.WITH_FLOATS

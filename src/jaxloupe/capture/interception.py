@@ -115,17 +115,12 @@ class _Method:
 def _tagging_bind(primitive: Primitive) -> Callable[..., Any]:
     own_bind, name = vars(primitive).get("bind"), primitive.name
 
-    def bind(*operands: Any, **params: Any) -> Any:
-        """The class's is looked up each time, since probing by line replaces it."""
-        return own_bind(*operands, **params) if own_bind else type(primitive).bind(primitive, *operands, **params)
-
     def tagging_bind(*operands: Any, **params: Any) -> Any:
-        recorder = current_recorder()
-        if recorder is None or _is_tagged_already(name):
-            return bind(*operands, **params)
-        if name == "jit":
+        # The class's is looked up each time, since probing by line replaces it.
+        recorder, bind = current_recorder(), own_bind or types.MethodType(type(primitive).bind, primitive)
+        if recorder is not None and name == "jit":
             recorder.caches.check_inner(params["jaxpr"])
-        if jaxprs.is_inlined_while_tracing(params):
+        if recorder is None or jaxprs.is_inlined_while_tracing(params) or _is_tagged_already(name):
             return bind(*operands, **params)
         tag = recorder.call_tag(name, operands, params)
         params = stacks.with_body_watched(params, functools.partial(recorder.note_inputs, tag, operands))

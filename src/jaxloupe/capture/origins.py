@@ -22,6 +22,8 @@ from jaxloupe.core.origin import NOWHERE, Anchor, Frame, ModuleRef, Origin, Path
 _Stack = tuple[Frame | None, ...]
 """Outermost first. None is where a module was entered."""
 
+_MODULE_ENTRY = run_inside.__code__
+
 
 class OriginReader:
     def __init__(
@@ -42,6 +44,7 @@ class OriginReader:
         self.frames: dict[tuple[CodeType, int], Frame] = {}
         """One frame object for each code object and bytecode offset that has been read."""
         self._frames_by_id: dict[tuple[int, int], Frame] = {}
+        self._modules: dict[ModuleTag, ModuleRef] = {}
 
     def including(self, packages: frozenset[str]) -> OriginReader:
         return OriginReader(self._jaxpr, self._input_paths, self._lookalikes, self.packages | packages, self._files)
@@ -76,7 +79,7 @@ class OriginReader:
                 renames += entry.renames
                 marks, arguments = list(inside.steps), dict(inside.arguments)  # type: ignore[arg-type]
             elif isinstance(entry, ModuleTag):
-                marks.insert(0, self._module(entry))
+                marks.insert(0, self._modules.get(entry) or self._modules.setdefault(entry, self._module(entry)))
             elif stacks.is_scope(entry):
                 marks.insert(0, Scope(entry.name))
         passes = stacks.differentiations(entries)
@@ -90,13 +93,13 @@ class OriginReader:
     def _stack(self, traceback: stacks.Traceback, in_body: bool) -> _Stack:
         stack: list[Frame | None] = []
         for code, offset in stacks.code_positions(traceback):
-            if in_body and code.co_name == ENTRY_FUNCTION and is_hidden(code.co_filename):
+            if not is_hidden(code.co_filename):
+                stack.append(self._frames_by_id.get((id(code), offset)) or self._new_frame(code, offset))
+            elif code is _MODULE_ENTRY:
+                stack.append(None)
+            elif in_body and code.co_name == ENTRY_FUNCTION:
                 # A body's stacks start at the body. This is the stack of whichever call had JAX trace it first.
                 return ()
-            if code is run_inside.__code__:
-                stack.append(None)
-            elif not is_hidden(code.co_filename):
-                stack.append(self._frames_by_id.get((id(code), offset)) or self._new_frame(code, offset))
         return tuple(stack)
 
     def _new_frame(self, code: CodeType, offset: int) -> Frame:

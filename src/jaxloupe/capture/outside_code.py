@@ -87,7 +87,7 @@ class _CodeReader:
                     elif derivatives and closure.given:
                         text = self._texts.of_parameter(tuple(closure.given))
                         self.found.given[id(eqn)] = closure.given, text
-                else:
+                elif eqn.primitive.name not in traits.ONLY_NUMBERS:
                     self._read_parameters(eqn)
         if users_rules:  # Last, since running a rule may change what a callback reads.
             self._read_rules(jaxprs.opened(jaxpr), users_rules, derivatives, set())

@@ -82,18 +82,21 @@ class Recorder:
 
     def name_argument(self, name: str, tree: object) -> None:
         modules: dict[Path, object] = {}
-        for inner, value in sorted(contents_of(tree), key=lambda entry: not frameworks.is_layer(entry[1])):
-            path = equinox.without_wrapper_fields((name, *inner))
+        arrays: list[tuple[Path, Any]] = []
+        for part in contents_of(tree):
+            path, value = equinox.without_wrapper_fields((name, *part.path)), part.value
             if frameworks.is_layer(value):
                 ref = ModuleRef(path, (), name, class_name=type(value).__name__, seen=Seen())
                 self._tags.setdefault(id(value), (value, ModuleTag(ref)))
                 modules[path] = value
             elif hasattr(value, "shape"):
-                if isinstance(variable := stacks.primal_of(value), Var):
-                    self.input_paths.setdefault(id(variable), path)
-                for depth in range(1, len(path)):
-                    if (module := modules.pop(path[:depth], None)) is not None:
-                        self._alike.setdefault((type(module), path[depth:], value.shape), []).append(path[:depth])
+                arrays.append((path, value))
+        for path, array in arrays:
+            if isinstance(variable := stacks.primal_of(array), Var):
+                self.input_paths.setdefault(id(variable), path)
+            for depth in range(1, len(path)):
+                if (module := modules.pop(path[:depth], None)) is not None:
+                    self._alike.setdefault((type(module), path[depth:], array.shape), []).append(path[:depth])
         for path, module in modules.items():  # Those that have no array.
             self._alike.setdefault((type(module), (), ()), []).append(path)
 
@@ -109,21 +112,21 @@ class Recorder:
 
     def _meet(self, module: object) -> None:
         contents = contents_of(module)
-        array_path, array = next(
-            ((p, v) for p, v in contents if not isinstance(v, frameworks.module_types())), ((), None)
-        )
-        if array is None:
+        first = next((part for part in contents if not isinstance(part.value, frameworks.module_types())), None)
+        if first is None:
             return
+        array_path, array = first.path, first.value
         source = self._source_of(array)
         variable = source if isinstance(source, Var) else None
         anchor = source if source is None or isinstance(source, tuple) else id(source)
         likeness = (type(module), array_path, array.shape)
-        for path, inner in contents:
-            if frameworks.is_layer(inner):
+        for part in contents:
+            if frameworks.is_layer(inner := part.value):
                 seen = self.seen(array.shape)
-                ref = ModuleRef(anchor, array_path, type(module).__name__, path, type(inner).__name__, seen)
+                ref = ModuleRef(anchor, array_path, type(module).__name__, part.path, type(inner).__name__, seen)
                 self._tags.setdefault(id(inner), (inner, ModuleTag(ref, likeness, variable)))
-        self._tags[id(module)][1].ref.seen.weights = self._weights(contents.parameters)
+        parameters = ((part.path, part.value) for part in contents if part.is_parameter)
+        self._tags[id(module)][1].ref.seen.weights = self._weights(parameters)
 
     def _weights(self, arrays: Iterable[tuple[Path, Any]]) -> dict[Path, Weight]:
         return {path: Weight(array.shape, self._source_of(array)) for path, array in arrays}
@@ -132,7 +135,7 @@ class Recorder:
         return Seen(anchor_shape, {}, self._captured_shapes)
 
     def note_result(self, seen: Seen, module: object, result: object) -> None:
-        inside = [result] if isinstance(result, jax.Array) else [value for _, value in contents_of(result)]
+        inside = [result] if isinstance(result, jax.Array) else [part.value for part in contents_of(result)]
         arrays = (value for value in inside if isinstance(value, jax.Array))
         seen.returned[tuple(jaxprs.array_type(jax.typeof(array)) for array in arrays)] = None
         seen.lacks_dtype = getattr(module, "__dict__", {}).get("dtype", "") is None
@@ -143,9 +146,9 @@ class Recorder:
 
     def _name_parts(self, shared: ModuleTag, tree: object) -> None:
         """The layers that `Shared` gives hold each other's arrays, so those cannot tell which is which."""
-        for path, inner in contents_of(tree):
-            if frameworks.is_layer(inner):
-                place = (*shared.ref.inner_path, ".pytree", *path)
+        for part in contents_of(tree):
+            if frameworks.is_layer(inner := part.value):
+                place = (*shared.ref.inner_path, ".pytree", *part.path)
                 seen = self.seen(shared.ref.seen.anchor_shape)
                 ref = shared.ref._replace(inner_path=place, class_name=type(inner).__name__, seen=seen)
                 self._tags[id(inner)] = inner, dataclasses.replace(shared, ref=ref)
@@ -197,10 +200,10 @@ class Recorder:
                     self._name_arrays_in(name, value)
 
     def _name_arrays_in(self, name: str, value: object) -> None:
-        for path, array in contents_of(value):
-            if not isinstance(array, jax.core.Tracer) and id(array) not in self._captured:
-                self._captured[id(array)] = array, (name, *path)
-                self._captured_shapes[name, *path] = getattr(array, "shape", ())
+        for part in contents_of(value):
+            if not isinstance(array := part.value, jax.core.Tracer) and id(array) not in self._captured:
+                self._captured[id(array)] = array, (name, *part.path)
+                self._captured_shapes[name, *part.path] = getattr(array, "shape", ())
 
 
 def _naming_frames() -> list[FrameType]:

@@ -44,9 +44,8 @@ class SourceFile(str):
 def source_files(jaxpr: jaxprs.AnyJaxpr) -> dict[str, SourceFile]:
     """The files on the stacks of its equations that may be the user's, read now."""
     tracebacks = {stacks.source_of(eqn)[0] for body in jaxprs.nested(jaxpr) for eqn in body.jaxpr.eqns}
-    codes = {id(code): code for traceback in tracebacks for code, _ in stacks.code_positions(traceback)}
     files: dict[str, SourceFile] = {}
-    for code in codes.values():
+    for code in stacks.codes_in(tracebacks):
         if may_be_users(name := code.co_filename):
             if name not in files:
                 files[name] = file = SourceFile(name)

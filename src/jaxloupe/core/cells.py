@@ -5,13 +5,15 @@ from __future__ import annotations
 import dataclasses
 import functools
 import weakref
-from collections.abc import Hashable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Iterator
+from typing import NamedTuple, TypeVar
 
 from jaxloupe.core import traits
 from jaxloupe.core.graph import WHOLE, Body, Node, Operand, Region, regions
 from jaxloupe.core.nesting import check_depth
 from jaxloupe.core.origin import NOWHERE, Origin
+
+T = TypeVar("T")
 
 # Shared bodies that call shared bodies can spread exponentially. Past this, the deepest calls stay shut.
 MAX_CELLS = 500_000
@@ -157,6 +159,19 @@ def cells_of(main: Region) -> Cells:
     if main not in _spread_out:
         _spread_out[main] = Cells(main)
     return _spread_out[main]
+
+
+def kept(question: Callable[[Cells], T]) -> Callable[[Cells], T]:
+    """For what several analyses ask of the same cells. None of them may change the answer."""
+    answers = weakref.WeakKeyDictionary[Cells, T]()
+
+    @functools.wraps(question)
+    def remembered(cells: Cells) -> T:
+        if cells not in answers:
+            answers[cells] = question(cells)
+        return answers[cells]
+
+    return remembered
 
 
 def last_operation(cell: Cell) -> Cell:

@@ -6,7 +6,7 @@ import contextlib
 import gc
 from collections.abc import Iterator
 
-_NEVER = 2**30
+_YOUNG, _NEVER = 50_000, 2**30
 
 
 @contextlib.contextmanager
@@ -17,7 +17,7 @@ def without_full_collections() -> Iterator[None]:
         yield
         return
     try:
-        gc.set_threshold(*thresholds[:2], _NEVER)
+        gc.set_threshold(thresholds[0] and max(thresholds[0], _YOUNG), thresholds[1], _NEVER)
         yield
     finally:
         gc.set_threshold(*thresholds)

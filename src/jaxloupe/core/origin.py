@@ -85,7 +85,7 @@ class ModuleRef(NamedTuple):
         if isinstance(self.anchor, tuple) and (depth := len(self.anchor) - len(self.anchor_path)) > 0:
             # `state['mlp']` and `model.mlp` are the same step, met before and after `nnx.merge`.
             steps = zip(self.anchor[depth:], self.anchor_path, strict=True)
-            if all(outer.strip(".[']") == inner.strip(".[']") for outer, inner in steps):
+            if self.anchor[depth:] == self.anchor_path or all(a.strip(".[']") == b.strip(".[']") for a, b in steps):
                 return "".join(self.anchor[:depth])
         return self.fallback
 

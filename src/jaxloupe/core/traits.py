@@ -69,6 +69,8 @@ REARRANGING = RESHAPES | _ops(
 )
 MARKERS = _ops("name pvary reshard sharding_constraint")
 """Their result has the values of their operand."""
+ONLY_NUMBERS = ELEMENTWISE | PRODUCTS | RESHAPES | set(ALONG_AXES)
+"""Their parameters hold no body and no code. Most equations are of these, so searches skip them."""
 PROBE = "jaxloupe_probe"
 """Ours, which is only in the traces of `probe` and `compare`."""
 RESHARDS = _ops("device_put reshard sharding_constraint")

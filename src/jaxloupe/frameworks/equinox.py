@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -30,8 +29,9 @@ def is_wrapper(cls: type) -> bool:
 
 def without_wrapper_fields(path: tuple[str, ...]) -> tuple[str, ...]:
     """`filter_vmap(model)` keeps the model in a private field, which the user never wrote."""
-    root, *rest = path
-    return (root, *itertools.dropwhile(("._fun", ".__self__").__contains__, rest))
+    while path[1:2] in (("._fun",), (".__self__",)):
+        path = (path[0], *path[2:])
+    return path
 
 
 def closed_over(fun: types.FunctionType) -> tuple[Any, ...]:

@@ -40,8 +40,8 @@ def is_variable(value: object) -> bool:
     return isinstance(value, variable_types())
 
 
-def is_state(value: object) -> bool:
-    return isinstance(value, getattr(api(), "State", ()))
+def is_state_type(cls: type) -> bool:
+    return issubclass(cls, getattr(api(), "State", ()))
 
 
 def is_state_sharding(value: object) -> bool:

@@ -119,7 +119,8 @@ def _rows(leaf: Any, axis: int) -> Sequence[Any]:
     placement = placement_of(leaf)
     if host.suits_host(leaf, length):
         rows = np.moveaxis(np.asarray(leaf), axis, 0)
-        return arrays.from_host([rows[i, ...] for i in range(length)], leaf.weak_type, placement, copy=True)
+        each = list(rows) if rows.ndim > 1 else [rows[i, ...] for i in range(length)]
+        return arrays.from_host(each, leaf.weak_type, placement, copy=True)
     with arrays.outside_any_trace():
         return device.unstack(device.whole_along(leaf, axis), axis, moved(placement, indexing(leaf.ndim, axis, 0)))
 

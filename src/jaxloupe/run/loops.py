@@ -148,7 +148,7 @@ class SteppedLoop(Loop):
             found = self._ran(self.body, self.operands, carry, trip)
             carry, rows[self.position(trip)] = found[: self.carried], found[self.carried :]
         columns = zip(*(rows[position] for position in sorted(rows)), strict=True)
-        stack: Callable[..., Any] = np.stack if self.lead or jax.default_backend() == "cpu" else jnp.stack
+        stack: Any = np.stack if self.lead or jax.default_backend() == "cpu" else jnp.stack
         return [*carry, *(stack(column, self.lead) for column in columns)]
 
 

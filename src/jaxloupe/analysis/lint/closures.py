@@ -15,8 +15,8 @@ import numpy as np
 
 from jaxloupe import frameworks
 from jaxloupe._compat.jits import jit_settings
+from jaxloupe.capture.contents import contents_of
 from jaxloupe.capture.frames import may_be_users
-from jaxloupe.capture.recorder import contents_of
 from jaxloupe.capture.user_code import is_users_class, is_users_module, names_in
 
 _MAX_VISITS = 20_000
@@ -53,7 +53,7 @@ def _parts(name: str, value: Any) -> Iterator[tuple[str, object]]:
     elif type(value) in (list, tuple):
         yield from ((f"{name}[{i}]", item) for i, item in enumerate(value))
     elif not isinstance(value, types.ModuleType):
-        yield from ((name + "".join(path), inner) for path, inner in contents_of(value))
+        yield from ((name + part.name, part.value) for part in contents_of(value))
         is_own = is_users_class(type(value), may_be_users)
         stored = inspect.getattr_static(value, "__dict__", None) and vars(value)
         for key, item in (stored or {}).items():

@@ -68,14 +68,14 @@ class TimedSummaryRow(SummaryRow):
 
 
 def summary_table(
-    cells: Cells, costs: Mapping[Cell, Cost], capture: Capture | None, depth: int | None, times: Times | None = None
+    tree: CallTree, costs: Mapping[Cell, Cost], capture: Capture | None, depth: int | None, times: Times | None = None
 ) -> Table[Any]:
     """A saved module has no `capture`."""
     if depth is not None and (not isinstance(depth, int) or isinstance(depth, bool)):
         raise TypeError(f"depth is a number of levels, or None for as many as fit a screen, not {depth!r}.")
     if depth is not None and depth < 0:
         raise ValueError(f"depth is a number of levels below the total, so it cannot be {depth}.")
-    tree = CallTree("total", cells.all)
+    cells = tree.cells
     _add_flops(tree, cells, costs)
     parameters = ParameterCounts(capture, cells, tree.root) if capture else None
     if parameters:

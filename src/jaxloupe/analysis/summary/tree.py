@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from jaxloupe.capture.frames import installed_module
 from jaxloupe.core import traits
-from jaxloupe.core.cells import Cell
+from jaxloupe.core.cells import Cell, Cells
 from jaxloupe.core.figures import function_name
 from jaxloupe.core.origin import NO_LINE, Frame, ModuleRef, Origin
 
@@ -43,11 +43,11 @@ class Branch:
 
 
 class CallTree:
-    def __init__(self, name: str, cells: list[Cell]) -> None:
-        self.root = Branch(name)
+    def __init__(self, cells: Cells) -> None:
+        self.cells, self.root = cells, Branch("total")
         self._chain = functools.cache(self._grown)
         loops: dict[Cell | None, int] = {None: 0}
-        for cell in reversed(cells):
+        for cell in reversed(cells.all):
             if cell.bodies:
                 loops[cell] = loops[cell.caller] + (cell.node.op in traits.LOOPS)
             if cell.count:

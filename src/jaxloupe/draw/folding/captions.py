@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 
-from jaxloupe.core.cells import Cell
 from jaxloupe.core.graph import Node
 from jaxloupe.core.units import count_text
 from jaxloupe.draw import style
@@ -24,7 +23,7 @@ def name_of(box: Box) -> str:
     if box.kind == "arrays" or (box.kind == "leaf" and not box.count):
         return box.title or title_of(list(box.cells())) or box_kind(box)
     if box.kind == "leaf":
-        return style.title_of(_common(box.own))
+        return style.title_of(_common(box))
     if box.title and box.title != "fusion":
         return box.title.lstrip("_") if box.is_builtin else box.title
     if box.kind == "run" and (layers := _layers_in(box)):
@@ -75,20 +74,21 @@ def _listed(names: list[str], more: bool = False) -> str:
     return ", ".join(kept) + (", …" if more or len(kept) < len(names) else "")
 
 
-def _common(cells: list[Cell]) -> Node:
+@once
+def _common(box: Box) -> Node:
     """What the repeats of a node agree on."""
-    node = cells[0].node
-    if len(cells) == 1:
+    node, *others = dict.fromkeys(cell.node for cell in box.cells())
+    if not others:
         return node
-    others = {cell.node for cell in cells}
 
     def literals(node: Node) -> list[str | None]:
         return [operand if isinstance(operand, str) else None for operand in node.operands]
 
+    types, operands = node.shown_types, literals(node)
     return dataclasses.replace(
         node,
-        types=node.types if all(other.shown_types == node.shown_types for other in others) else (),
-        operands=node.operands if all(literals(other) == literals(node) for other in others) else (),
+        types=node.types if all(other.shown_types == types for other in others) else (),
+        operands=node.operands if all(literals(other) == operands for other in others) else (),
         attributes=tuple(pair for pair in node.attributes if all(pair in other.attributes for other in others)),
     )
 
@@ -152,7 +152,7 @@ def node_lines(box: Box, title: str, says_backward: bool, parameters: int = 0) -
         cells = list(box.cells())
         if not cells:
             return [Line("no operations", 10, style.MUTED)]
-        node = _common(cells)
+        node = _common(box)
         if len(cells) == 1:
             return style.lines_for(node) if node.name else [Line(title, bold=True), *style.lines_for(node)[1:]]
         return [
@@ -163,7 +163,7 @@ def node_lines(box: Box, title: str, says_backward: bool, parameters: int = 0) -
     tally = _joined("backward" if says_backward else "", counted(box.count, "op") if box.count > 1 else "")
     weights = Line(_parameters_text(parameters), 9, style.INPUT.border)
     if main.kind == "leaf":
-        lines = style.lines_for(_common(main.own))[1 : 6 if len(box.own) == 1 else 3]
+        lines = style.lines_for(_common(main))[1 : 6 if len(box.own) == 1 else 3]
         return [Line(title, bold=True), *lines, Line(tally, 9, style.MUTED), weights]
     if main.kind in NAMED:
         about = "fusion" if main.title == "fusion" else main.detail

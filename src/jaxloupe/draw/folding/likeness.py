@@ -75,7 +75,7 @@ class Likeness:
 
     def _place_of(self, origin: Origin) -> int:
         steps = [
-            step.class_name if type(step) is ModuleRef else _scope_family(step) if type(step) is Scope else step
+            step.class_name if type(step) is ModuleRef else without_numbers(step.name) if type(step) is Scope else step
             for step in origin.steps
         ]
         return self._number((origin.backward, *steps))
@@ -83,8 +83,3 @@ class Likeness:
     def _details_of(self, node: Node) -> int:
         literals = [operand if isinstance(operand, str) else None for operand in node.operands]
         return self._number((node.shown_types, node.attributes, *literals))
-
-
-@functools.lru_cache(maxsize=4096)
-def _scope_family(scope: Scope) -> str:
-    return without_numbers(scope.name)

@@ -29,6 +29,7 @@ def pieces(path: str) -> list[str]:
     return _PIECE.findall(path)
 
 
+@functools.lru_cache(maxsize=4096)
 def without_numbers(path: str) -> str:
     return _NUMBER.sub("0", path)
 

@@ -23,6 +23,7 @@ from jaxloupe.stages.jaxpr.attributes import attributes_of
 
 # Of these primitives' bodies, the others are kept for differentiation.
 _RUNNING_ROLE = {"custom_linear_solve": "solve", "linear_call": "callee"}
+_NEVER_SYMBOLIC = {int, bool, str, type(None)}
 
 
 def jaxpr_graph(capture: Capture) -> Region:
@@ -147,6 +148,8 @@ def _as_it_runs(body: Body, eqn: JaxprEqn, number: int, count: int) -> Body:
 
 def _concrete(value: Any) -> Any:
     """With 1 for each symbolic length. `value` itself if it has none."""
+    if type(value) in _NEVER_SYMBOLIC:
+        return value
     if type(value) is not tuple:
         return 1 if jax.export.is_symbolic_dim(value) else value
     items = tuple(map(_concrete, value))
