@@ -19,7 +19,7 @@ from pathlib import Path
 from statistics import median
 
 ROOT = Path(__file__).parent.parent
-ROUNDS, FEWEST_ROUNDS, SECONDS_A_CASE = 15, 3, 10
+ROUNDS, FEWEST_ROUNDS, SECONDS_A_CASE = 31, 3, 20
 NOISE = 0.05
 
 
@@ -62,8 +62,8 @@ def rounds_of(name, connections):
         return times
 
     rounds = [both()]  # The first pays for imports, and is left out.
-    fewest = ROUNDS if by_turns else FEWEST_ROUNDS
-    while len(rounds) <= fewest or (len(rounds) <= ROUNDS and sum(map(sum, rounds)) < SECONDS_A_CASE):
+    end = time.monotonic() + SECONDS_A_CASE * (6 if by_turns else 1)  # The clock is the noisier measure.
+    while len(rounds) <= FEWEST_ROUNDS or (len(rounds) <= ROUNDS and time.monotonic() < end):
         rounds.append(both())
     return rounds[1:]
 

@@ -78,7 +78,7 @@ def test_wires_are_the_jaxprs_own_dependencies(body, grad):
 @given(random_programs.statements(), st.booleans())
 def test_the_explorer_reaches_every_leaf(body, grad):
     picture = jl.trace(random_programs.function_of(body, grad), *random_programs.ARGUMENTS).draw(max_nodes=6)
-    drawings = [picture._page.drawing, *drawings_of(picture._page).values()]
+    drawings = [picture._page.drawing, *dict(drawings_of(picture._page)).values()]
     assert set(picture._page.tree.root.leaves()) <= {box for drawing in drawings for box in drawing.nodes}
     assert "<svg" in picture._repr_mimebundle_()["image/svg+xml"]
 

@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -67,7 +68,16 @@ def test_work_beside_a_layout_is_not_its_failure():
         raise OSError("ours")
 
     with pytest.raises(OSError, match="ours"):
-        layout.svgs_of([ENDLESS], None, fail)  # It returns only if Graphviz is ended.
+        layout.svgs_of(iter([ENDLESS]), None, fail)  # It returns only if Graphviz is ended.
+
+
+@pytest.mark.usefixtures("_either_graphviz")
+@pytest.mark.parametrize("count", [0, 32, 170])
+def test_batches_keep_their_order(count):
+    sources, left = (f"digraph {{ graph_{i} }}" for i in range(count)), []
+    pages = layout.svgs_of(sources, 30, lambda: left.append(list(sources)))
+    assert [re.findall(r">graph_(\d+)</text>", page) for page in pages] == [[str(i)] for i in range(count)]
+    assert left == [[]]
 
 
 def test_ctrl_c_ends_the_layout(tmp_path):

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import platform
 import re
 import shutil
 import subprocess
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from subprocess import PIPE
 from tempfile import TemporaryFile
 from typing import IO, Any, NamedTuple
@@ -21,6 +22,9 @@ from jaxloupe.draw.rough import with_edges, without_long_edges
 from jaxloupe.errors import GraphvizMissingError, JaxloupeError, LayoutTimeoutError
 
 DEFAULT_TIMEOUT = 30
+
+_ACTIVITY = "Graphviz is laying out the graph"
+_FIRST_BATCH = 32
 
 # Sharp on a dense screen, and at most 15,840 pixels a side, which takes a gigabyte to draw.
 _PNG_DEFAULTS = {"dpi": "144", "size": "110,110"}
@@ -52,6 +56,7 @@ class _Limit(NamedTuple):
         return None if self.seconds is None else max(self.start + self.seconds - time.monotonic(), 0)
 
 
+@status(_ACTIVITY)
 def lay_out(source: str, output_format: str, timeout: float | None = DEFAULT_TIMEOUT) -> bytes:
     """What `dot -T<output_format>` gives for `source`. Attributes in the source win over our defaults."""
     edge_count = source.count("->")
@@ -65,14 +70,25 @@ def lay_out(source: str, output_format: str, timeout: float | None = DEFAULT_TIM
     return _run(with_edges(placed, long_edges), output_format, {"layout": "nop2", **page}, limit)
 
 
-def svgs_of(sources: Sequence[str], timeout: float | None, meanwhile: Callable[[], object]) -> list[str]:
-    """Many of our own graphs by one process, since starting it takes longer than a small layout."""
-    joined = bundled_dot.NEXT_GRAPH.join(sources)
-    limit = _Limit(timeout, joined.count("->"), time.monotonic())
-    pages = _run(joined, "svg", {}, limit, meanwhile).decode().split("</svg>")[:-1]
-    if len(pages) != len(sources):
-        raise JaxloupeError(f"Graphviz drew {len(pages)} of {len(sources)} graphs.")
-    return [page + "</svg>" for page in pages]
+def svgs_of(sources: Iterator[str], timeout: float | None, meanwhile: Callable[[], object]) -> list[str]:
+    """Many of our own graphs, in a few batches, since starting Graphviz takes longer than a small layout.
+
+    It works on each batch while the next is made, and on the last during `meanwhile`.
+    """
+
+    def from_here(count: int) -> list[str]:
+        if not (batch := list(itertools.islice(sources, count))):
+            meanwhile()
+            return []
+        joined, later = bundled_dot.NEXT_GRAPH.join(batch), list[str]()
+        limit = _Limit(timeout, joined.count("->"), time.monotonic())
+        pages = _run(joined, "svg", {}, limit, lambda: later.extend(from_here(4 * count))).decode().split("</svg>")[:-1]
+        if len(pages) != len(batch):
+            raise JaxloupeError(f"Graphviz drew {len(pages)} of {len(batch)} graphs.")
+        return [page + "</svg>" for page in pages] + later
+
+    with status(_ACTIVITY):
+        return from_here(_FIRST_BATCH)
 
 
 @contextlib.contextmanager
@@ -96,7 +112,7 @@ def _run(
     arguments = [f"-T{output_format}", *(f"-G{key}={value}" for key, value in defaults.items())]
     system_dot = shutil.which("dot")
     command, env = ([system_dot], None) if system_dot else script_command(bundled_dot)
-    with status("Graphviz is laying out the graph"), _running(command + arguments, env, source) as (done, drawn):
+    with _running(command + arguments, env, source) as (done, drawn):
         meanwhile()
         try:
             stderr = done.communicate(timeout=limit.left() if done.poll() is None else None)[1]

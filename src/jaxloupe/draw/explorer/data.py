@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 from jaxloupe.core.cells import Cell
@@ -15,10 +16,11 @@ from jaxloupe.draw import style
 from jaxloupe.draw.explorer.answers import Answers, Measure, Remark
 from jaxloupe.draw.explorer.instances import Instances, times_of
 from jaxloupe.draw.explorer.privacy import LEFT_OUT, holds_text, keys_with_text, without_values
+from jaxloupe.draw.explorer.views import drawings_of
 from jaxloupe.draw.folding import captions
 from jaxloupe.draw.folding.box import NAMED, Box
 from jaxloupe.draw.folding.shading import ByDtype
-from jaxloupe.draw.folding.view_dot import Drawing
+from jaxloupe.draw.folding.view_dot import Drawing, drawing_of
 from jaxloupe.draw.labels import shortened
 from jaxloupe.draw.page import Page
 
@@ -46,22 +48,28 @@ def _text(text: str) -> str:
 class ProgramData:
     _answers: Answers
 
-    def __init__(self, page: Page, drawings: Sequence[Drawing], source_text: bool) -> None:
+    def __init__(self, page: Page, source_text: bool) -> None:
         self._page, self._source_text, self._cells = page, source_text, page.tree.cells.all
         self.hidden_keys = set() if source_text else keys_with_text(page.tree.cells)
-        pictures = Numbered()
-        self._picture_of = {own.source: pictures(without_values(own.source, self.hidden_keys)) for own in drawings}
-        self.pictures = list(map(str, pictures.rows))
-        """The distinct DOT texts. Graphviz can start on them before there are answers."""
+        self._first_box, self._around = _start(page)
+        self._views: list[tuple[Box, Drawing, int]] = []
         self._facts, self._steps, self._stacks, self._code = Numbered(), Numbered(), Numbered(), Numbered()
         self._stack_of = functools.cache(self._stack)
         self._step_of = functools.cache(self._step)
         self._boxes = {box: number for number, box in enumerate(page.tree.root.boxes())}
 
-    def as_json(self, first: Drawing, drawings: dict[Box, Drawing], answers: Answers) -> dict[str, Any]:
+    def pictures(self) -> Iterator[str]:
+        """The distinct DOT texts, as the views are made. They need no answers, and come before `as_json`."""
+        first, numbers = (self._first_box, drawing_of(self._page.drawing.view, "")), dict[str, int]()
+        for box, drawing in itertools.chain([first], drawings_of(self._page)):
+            if (source := without_values(drawing.source, self.hidden_keys)) not in numbers:
+                yield source
+            self._views.append((box, drawing, numbers.setdefault(source, len(numbers))))
+
+    def as_json(self, answers: Answers) -> dict[str, Any]:
         tree, cells, self._answers = self._page.tree, self._cells, answers
-        start, around = _start(self._page)
-        views = [self._view(box, drawing) for box, drawing in [(start, first), *drawings.items()]]
+        start, around = self._first_box, self._around
+        views = [self._view(*view) for view in self._views]
         instances, withins = Instances(tree), Numbered()
         boxes = []
         for box in self._boxes:
@@ -104,14 +112,14 @@ class ProgramData:
             "paints": self._paints(),
         }
 
-    def _view(self, box: Box, drawing: Drawing) -> dict[str, Any]:
+    def _view(self, box: Box, drawing: Drawing, picture: int) -> dict[str, Any]:
         def numbers(boxes: list[Box]) -> list[int]:
             return [self._boxes.setdefault(box, len(self._boxes)) for box in boxes]
 
         inside = drawing.nodes[: len(drawing.nodes) - len(drawing.view.neighbours)]
         view: dict[str, Any] = {
             "box": numbers([box])[0],
-            "picture": self._picture_of[drawing.source],
+            "picture": picture,
             "nodes": numbers(drawing.nodes),
             "inside": len(inside),
             "frames": numbers(drawing.frames),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Iterator
 
 from jaxloupe.draw.folding.box import Box
 from jaxloupe.draw.folding.view import view_of
@@ -15,9 +16,9 @@ MAX_NODES = 15_000
 """Over all views. It bounds the time and the file; boxes past it list their operations instead of opening."""
 
 
-def drawings_of(page: Page) -> dict[Box, Drawing]:
+def drawings_of(page: Page) -> Iterator[tuple[Box, Drawing]]:
     """Outer boxes first. They have no shading, which the page's script adds."""
-    tree, found, left = page.tree, dict[Box, Drawing](), MAX_NODES
+    tree, found, left = page.tree, set[Box](), MAX_NODES
     pending = deque(_enterable(page.drawing))
     if page.drawing.view.targets != [tree.root]:
         pending.append(tree.root)
@@ -25,10 +26,11 @@ def drawings_of(page: Page) -> dict[Box, Drawing]:
         box = pending.popleft()
         if box not in found:
             view = view_of(tree, [box], max(_BUDGET, len(box.children) + _BUDGET // 3))
-            drawing = found[box] = drawing_of(view, "")
+            drawing = drawing_of(view, "")
+            yield box, drawing
+            found.add(box)
             left -= len(drawing.nodes)
             pending += _enterable(drawing)
-    return found
 
 
 def _enterable(drawing: Drawing) -> list[Box]:
