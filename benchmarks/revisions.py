@@ -3,7 +3,7 @@
     python benchmarks/revisions.py e9b29d2 [parts of the names of cases]
 
 The two run each case at the same moment on one core, so whatever else slows the machine slows both alike, and their
-processor times are compared. An explorer keeps two cores busy, so there they take turns, and the clock is read.
+processor times are compared. An explorer keeps two cores busy, so there they take turns, and the best time counts.
 """
 
 import functools
@@ -50,8 +50,12 @@ def serve(source, connection, ready):
         del job, result
 
 
+def is_by_turns(name):
+    return name.endswith("explorer")
+
+
 def rounds_of(name, connections):
-    by_turns = name.endswith("explorer")
+    by_turns = is_by_turns(name)
 
     def both():
         times = []
@@ -86,9 +90,9 @@ def main(revision, *wanted):
         for name in names:
             if not wanted or any(part in name for part in wanted):
                 rounds = rounds_of(name, connections)
-                ratio = median(now / then for then, now in rounds)
-                times = [f"{median(times) * 1000:,.0f} ms" for times in zip(*rounds, strict=True)]
-                report.row(name, *times, f"{ratio:.2f}", met=ratio <= 1 + NOISE)
+                times = [(min if is_by_turns(name) else median)(own) for own in zip(*rounds, strict=True)]
+                ratio = times[1] / times[0] if is_by_turns(name) else median(now / then for then, now in rounds)
+                report.row(name, *(f"{own * 1000:,.0f} ms" for own in times), f"{ratio:.2f}", met=ratio <= 1 + NOISE)
         for connection in connections:
             connection.send(None)
     return report.exit_status()

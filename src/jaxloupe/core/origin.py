@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -73,7 +74,7 @@ class ModuleRef(NamedTuple):
 
     @property
     def path(self) -> str:
-        return self._container() + "".join(self.inner_path)
+        return _module_path(*self[:4])
 
     def renamed(self, old: Path, new: Path) -> ModuleRef:
         path = (self.fallback, *self.inner_path)
@@ -81,13 +82,15 @@ class ModuleRef(NamedTuple):
             return self
         return self._replace(fallback=new[0], inner_path=new[1:] + path[len(old) :])
 
-    def _container(self) -> str:
-        if isinstance(self.anchor, tuple) and (depth := len(self.anchor) - len(self.anchor_path)) > 0:
-            # `state['mlp']` and `model.mlp` are the same step, met before and after `nnx.merge`.
-            steps = zip(self.anchor[depth:], self.anchor_path, strict=True)
-            if self.anchor[depth:] == self.anchor_path or all(a.strip(".[']") == b.strip(".[']") for a, b in steps):
-                return "".join(self.anchor[:depth])
-        return self.fallback
+
+@functools.lru_cache(maxsize=4096)
+def _module_path(anchor: Anchor, anchor_path: Path, container: str, inner_path: Path) -> str:
+    if isinstance(anchor, tuple) and (depth := len(anchor) - len(anchor_path)) > 0:
+        # `state['mlp']` and `model.mlp` are the same step, met before and after `nnx.merge`.
+        steps = zip(anchor[depth:], anchor_path, strict=True)
+        if all(outer.strip(".[']") == inner.strip(".[']") for outer, inner in steps):
+            container = "".join(anchor[:depth])
+    return container + "".join(inner_path)
 
 
 Step = Frame | Scope | ModuleRef

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import re
 from typing import Any
 from xml.etree import ElementTree
 
 from jaxloupe.errors import JaxloupeError
 
-# One pattern for all would take five times as long.
-_BALLAST = ("<!--.*?-->", "\n", r' id="\w+"', ' font-family="[^"<>]*"', ' text-anchor="start"', ' xml:space="preserve"')
+_BALLAST = (re.compile("<!--.*?-->"), re.compile(r' id="\w+"'), re.compile(' font-family="[^"<>]*"'))
 _TAGS = frozenset("svg g title text tspan path polygon polyline ellipse".split())
 _ATTRIBUTES = frozenset(
     "class cx cy d fill fill-opacity font-family font-size font-style font-weight height points rx ry stroke "
@@ -20,7 +18,10 @@ _ATTRIBUTES = frozenset(
 
 def slimmed(svg: str) -> str:
     """For our own drawings. Graphviz has escaped every quote and bracket in their text."""
-    return functools.reduce(lambda text, ballast: re.sub(ballast, "", text), _BALLAST, svg[svg.index("<svg") :])
+    svg = svg[svg.index("<svg") :]
+    for pattern in _BALLAST:  # One pattern for all takes twice as long.
+        svg = pattern.sub("", svg)
+    return svg.replace("\n", "").replace(' text-anchor="start"', "").replace(' xml:space="preserve"', "")
 
 
 def read_foreign(title: str, svg: str) -> tuple[str, dict[str, Any]]:

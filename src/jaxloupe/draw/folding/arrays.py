@@ -7,7 +7,7 @@ from jaxloupe.draw.folding.box import Box, at_most
 from jaxloupe.draw.folding.names import merged_path, pieces, without_numbers
 from jaxloupe.draw.folding.repeats import alike_names, grouped
 
-_Named = tuple[list[str], Cell]
+_Named = tuple[tuple[str, ...], Cell]
 
 
 def array_boxes(cells: list[Cell], fanout: int) -> list[Box]:
@@ -34,7 +34,7 @@ def _boxes(named: list[_Named], depth: int, fanout: int) -> list[Box]:
 
 def _are_alike(members: list[list[_Named]], depth: int) -> bool:
     """`result[0]` to `result[2]` are not a repeat if they are a model, a state and a loss."""
-    layouts = {tuple(tuple(path[depth + 1 :]) for path, _ in member) for member in members}
+    layouts = {tuple(path[depth + 1 :] for path, _ in member) for member in members}
     return len(layouts) * 4 <= len(members) or len(layouts) == 1
 
 

@@ -91,7 +91,7 @@ class Box:
         return (box for box in self.boxes() if not box.children)
 
     def cells(self) -> Iterator[Cell]:
-        return (cell for box in self.boxes() for cell in box.own)
+        return itertools.chain.from_iterable(box.own for box in self.boxes())
 
 
 def once(question: Callable[[Box], T]) -> Callable[[Box], T]:

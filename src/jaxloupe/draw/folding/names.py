@@ -24,9 +24,10 @@ _MACHINERY = re.compile(
 )
 
 
-def pieces(path: str) -> list[str]:
+@functools.lru_cache(maxsize=4096)
+def pieces(path: str) -> tuple[str, ...]:
     """`model.blocks[2]` is `model`, `.blocks` and `[2]`."""
-    return _PIECE.findall(path)
+    return tuple(_PIECE.findall(path))
 
 
 @functools.lru_cache(maxsize=4096)

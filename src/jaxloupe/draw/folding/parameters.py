@@ -67,7 +67,7 @@ class ParameterReads:
         return {own for own in found if self._models.get(own, ()) in models} if read or len(models) == 1 else ()
 
     def _read_in(self, box: Box) -> set[Cell]:
-        return {source for cell in box.cells() if cell in self._read_by for source in self._read_by[cell]}
+        return {source for cell in filter(self._read_by.__contains__, box.cells()) for source in self._read_by[cell]}
 
     def tied(self, box: Box) -> set[Cell]:
         """Those that it reads and that are read by more than one layer."""

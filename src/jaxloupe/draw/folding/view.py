@@ -94,8 +94,9 @@ def _connect(view: View, outside: dict[Cell, Box]) -> None:
     inside = {cell: box for box in view.shut() for cell in box.cells()}
     view.box_of = inside | outside
     for cell, head in view.box_of.items():
+        tail_of = (view.box_of if cell in inside else inside).get
         for wire in cell.wires:
-            tail = inside.get(wire.cell) or (outside.get(wire.cell) if cell in inside else None)
+            tail = tail_of(wire.cell)
             # HLO shares one zero among all who need one. As in a Jaxpr, a literal is no dependency.
             if tail is None or tail is head or (wire.cell.is_literal and tail.children):
                 continue

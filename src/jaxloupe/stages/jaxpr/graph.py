@@ -35,6 +35,7 @@ def graph_maker(capture: Capture, *, has_probes: bool) -> Callable[[], Region]:
     closed, origins, name = capture.traced.jaxpr, capture.origins, capture.name
     inputs, outputs, notes = capture.inputs, capture.outputs, argument_notes(capture)
 
+    @np.errstate(over="ignore")  # A literal that is too large for its type becomes inf.
     def make() -> Region:
         builder = _RegionBuilder(closed, origins, has_probes)
         main = builder.region(jaxprs.as_body(closed), name, inputs)
@@ -118,9 +119,8 @@ class _RegionBuilder:
     def _scalar(self, literal: Literal) -> Scalar:
         own, dtype = self.type_of(literal.aval), getattr(literal.aval, "dtype", None)
         if isinstance(dtype, np.dtype) and dtype.names is None:
-            # Printed in its own precision, 0.1 is not 0.10000000149011612. Too large a number becomes inf.
-            with np.errstate(over="ignore"):
-                scalar = Scalar(np.asarray(jaxprs.literal_value(literal)).astype(dtype)[()])
+            # Printed in its own precision, 0.1 is not 0.10000000149011612.
+            scalar = Scalar(np.asarray(jaxprs.literal_value(literal)).astype(dtype)[()])
         else:
             scalar = Scalar(own.text)
         scalar.dtype = own.dtype
