@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -132,6 +133,7 @@ def blank_equation(name: str) -> JaxprEqn:
     return core.new_jaxpr_eqn([], [], core.Primitive(name), {}, core.no_effects)
 
 
+@functools.lru_cache(maxsize=64)
 @guarded
 def _settings(context: Any) -> tuple[bool, str | None]:
     if not hasattr(context, "configs"):
@@ -146,7 +148,7 @@ def whole_tracebacks() -> AbstractContextManager[None]:
 
 def has_effects(eqn: JaxprEqn) -> bool:
     """Naming a mapped axis is listed among them, but can be done in any order."""
-    return any(not isinstance(effect, core.NamedAxisEffect) for effect in eqn.effects)
+    return bool(eqn.effects) and any(not isinstance(effect, core.NamedAxisEffect) for effect in eqn.effects)
 
 
 def is_differentiated(eqn: JaxprEqn) -> bool:

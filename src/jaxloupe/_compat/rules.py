@@ -24,7 +24,7 @@ def unwrapped(value: object) -> tuple[Any, Any] | None:
     """For JAX's wrappers: the function, and the fixed arguments that it is given. Bookkeeping has neither."""
     if isinstance(value, linear_util.WrappedFun):
         return value.f, (value.transforms, value.params)
-    if isinstance(value, linear_util.Store | linear_util.EqualStore | core.DebugInfo | Tag):
+    if isinstance(value, (linear_util.Store, linear_util.EqualStore, core.DebugInfo, Tag)):
         return None, None
     if isinstance(value, functools.partial) and value.args and isinstance(value.args[0], Tag):
         return None, None  # It notes the operands of one call.
@@ -37,5 +37,5 @@ def memory_of(value: object) -> dict[Any, Any] | None:
     """The traces that a holder has kept. Once that is emptied, it runs the rule again."""
     if not inspect.isfunction(value) or value.__code__.co_qualname != "_memoize.<locals>.memoized":
         return None
-    is_jax = value.__globals__["__name__"].startswith("jax.")
-    return inspect.getclosurevars(value).nonlocals.get("cells") if is_jax else None
+    cell = dict(zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)).get("cells")
+    return cell.cell_contents if cell and value.__globals__["__name__"].startswith("jax.") else None

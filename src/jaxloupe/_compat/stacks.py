@@ -172,18 +172,24 @@ def original_of(value: object) -> object:
         value = eqn.in_tracers[0]
 
 
+def _wrapped_by(value: object) -> object:
+    """What a tracer stands for, or else `value`. The `__getattr__` of a tracer is slow to fail, so it is left out."""
+    for name in ("primal", "val") if isinstance(value, jax.core.Tracer) else ():
+        try:
+            return object.__getattribute__(value, name)
+        except AttributeError:
+            continue
+    return value
+
+
 def _innermost_tracer(value: object) -> object:
-    while isinstance(value, jax.core.Tracer):
-        inner = getattr(value, "primal", None)
-        if inner is None:
-            inner = getattr(value, "val", None)
-        if not isinstance(inner, jax.core.Tracer):
-            break
+    while (inner := _wrapped_by(value)) is not value and isinstance(inner, jax.core.Tracer):
         value = inner
     return value
 
 
 def primal_of(value: object) -> object:
     """Looks through grad and vmap, to the Jaxpr variable or the concrete array that a tracer stands for."""
-    value = _innermost_tracer(value)
-    return getattr(value, "primal", getattr(value, "val", value)) if isinstance(value, jax.core.Tracer) else value
+    while (inner := _wrapped_by(value)) is not value:
+        value = inner
+    return value

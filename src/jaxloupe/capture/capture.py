@@ -58,6 +58,7 @@ class Capture:
         return dataclasses.replace(self, origins=self.origins.including(packages))
 
 
+@without_full_collections()
 def capture(fun: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Capture:
     """For a program that may be compared later, when its callbacks and rules read other values."""
     captured = capture_with_inputs(resolve_call(fun, args, kwargs))[0]

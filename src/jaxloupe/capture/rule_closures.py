@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dis
 import functools
 import inspect
@@ -17,7 +16,7 @@ from jaxloupe._compat import rules
 from jaxloupe.capture.frames import may_be_users
 from jaxloupe.capture.user_code import is_users_class
 
-_PLAIN = (type(None), bool, int, float, complex, str, bytes)
+_PLAIN = {type(None), bool, int, float, complex, str, bytes}
 _MAX_DEPTH = 100
 
 
@@ -49,19 +48,19 @@ class RuleClosure:
         self.given += [] if is_called else [code]
 
     def _key(self, value: Any, is_called: bool, depth: int) -> Hashable:
-        if type(value) in _PLAIN:
+        if (cls := type(value)) in _PLAIN:
             return repr(value)
-        if isinstance(value, jax.core.ShapedArray):
+        if (cls is tuple or cls is list) and depth < _MAX_DEPTH:
+            return cls, *[self._key(item, is_called, depth + 1) for item in value]
+        if cls is jax.core.ShapedArray:
             return value
-        if type(value) in (tuple, list) and depth < _MAX_DEPTH:
-            return type(value), *(self._key(item, is_called, depth + 1) for item in value)
         if (id(value), is_called) in self._met:
             return self._met[id(value), is_called][0]
         self._met[id(value), is_called] = len(self._met), value
         parts = self._parts(value, is_called) if depth < _MAX_DEPTH else None
         if parts is None:
             return "object", id(value)
-        kind = value.__code__ if inspect.isfunction(value) else type(value)
+        kind = value.__code__ if cls is types.FunctionType else cls
         return id(kind), self._key(parts[0], is_called, depth + 1), self._key(parts[1], False, depth + 1)
 
     def _parts(self, value: Any, is_called: bool) -> tuple[Any, Any] | None:
@@ -75,7 +74,7 @@ class RuleClosure:
                 return list(filter(callable, _closed_over(value))), None
             return _closed_over(value), value.__defaults__
         if isinstance(value, jax.tree_util.PyTreeDef):
-            return None, (value.node_data(), value.children())
+            return None, _outline(value)
         if parts := rules.unwrapped(value):
             return parts
         if isinstance(value, functools.partial):
@@ -92,6 +91,15 @@ class RuleClosure:
         return (getattr(value, "__dict__", None), id(value)), None
 
 
+def _outline(treedef: Any) -> list[Any]:
+    """Each node's class, static data and number of children, as one flat list."""
+    nodes, found = [treedef], list[Any]()
+    for node in nodes:
+        nodes += (children := node.children())
+        found += *(node.node_data() or ()), len(children)
+    return found
+
+
 def _asks(code: types.CodeType) -> bool:
     """Equinox gives a tangent of zero as None, and JAX as a `SymbolicZero`."""
     inner = (own for own in code.co_consts if isinstance(own, types.CodeType))
@@ -102,6 +110,8 @@ def _asks(code: types.CodeType) -> bool:
 def _closed_over(fun: types.FunctionType) -> list[Any]:
     found = []
     for cell in fun.__closure__ or ():
-        with contextlib.suppress(ValueError):  # The variable was never set.
+        try:
             found.append(cell.cell_contents)
+        except ValueError:  # The variable was never set.
+            continue
     return found

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import sys
-import traceback
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -41,7 +40,8 @@ def parameters_of(module: Any) -> Iterator[tuple[tuple[str, ...], Any]]:
 
 def module_being_jitted() -> Any:
     """The module that `linen.jit` is calling, if that is who called JAX. No interceptor hears of it."""
-    for frame, _ in traceback.walk_stack(sys._getframe()) if api() else ():
+    frame: Any = sys._getframe()
+    while api() and (frame := frame.f_back):
         name = frame.f_globals.get("__name__", "")
         if name == "flax.linen.transforms" and frame.f_code.co_name == "wrapped_fn":
             return frame.f_locals.get("self")

@@ -222,6 +222,8 @@ class _Flattener:
         return self._parameters[id(eqn)][1]
 
     def _parameter(self, value: Any) -> str:
+        if value is None:  # Most are.
+            return "None"
         return self._shared.code.parameters.get(id(value)) or self._texts.of_parameter(value) or ""
 
     def _rule(self, eqn: JaxprEqn) -> str:
@@ -255,10 +257,15 @@ def _type_text(aval: Any) -> str:
     return own.text + f"@{own.sharding}" * bool(own.sharding)
 
 
+@functools.cache
+def _name_of(dtype: np.dtype) -> str:
+    return dtype.name  # NumPy works it out in Python each time.
+
+
 def _scalar(value: Any, dtype: Any) -> Constant:
     with np.errstate(over="ignore"):
         scalar = np.asarray(value).astype(dtype)
-    return Constant(f"{dtype.name}{scalar.tobytes().hex()}", str(scalar[()]), scalar, True)
+    return Constant(f"{_name_of(dtype)}{scalar.tobytes().hex()}", str(scalar[()]), scalar, True)
 
 
 def _converted(eqn: JaxprEqn, operand: Value) -> Value | None:

@@ -112,7 +112,7 @@ class _RegionBuilder:
             op,
             {**params, **concrete} if concrete else params,
             bool(concrete),
-            bool(eqn.effects) and equations.has_effects(eqn),
+            equations.has_effects(eqn),
             id(eqn),
         )
 
