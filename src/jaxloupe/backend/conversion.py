@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 import sys
 import warnings
 import weakref
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +16,7 @@ from jaxtyping import PyTree
 from jaxloupe.backend.adapters import JAX, NUMPY, TORCH, framework_named, framework_of, owner_of
 from jaxloupe.backend.adapters.base import Framework, HostArray
 from jaxloupe.backend.adapters.for_torch import outside_torch_compile
+from jaxloupe.backend.protection import is_write_protected
 from jaxloupe.backend.trees import with_named_tuples
 from jaxloupe.pytree.host import ALIGNMENT, empty
 from jaxloupe.pytree.leaves import LeafError, check_fits
@@ -63,7 +63,7 @@ def converted(tree: PyTree, target: Framework, *, share: bool = False, warn: boo
             return converted(opened, target, share=share, warn=warn)
         if source is None or source is target:
             return leaf
-        name = jax.tree_util.keystr(keys) or "the array"
+        name = jax.tree_util.keystr(keys) if keys else "the array"
         try:
             result = _converted_array(leaf, source, target, share)
         except (LeafError, TypeError) as error:
@@ -74,7 +74,7 @@ def converted(tree: PyTree, target: Framework, *, share: bool = False, warn: boo
             narrowed.append(f"{name} from {before} to {after}")
         return result
 
-    result = jax.tree.map_with_path(one, tree)
+    result = one((), tree) if owner_of(tree) else jax.tree.map_with_path(one, tree)
     if narrowed and warn:
         others = f", and {len(narrowed) - 1:,} more" * (len(narrowed) > 1)
         message = f'JAX narrows {narrowed[0]}{others}. Cast it first, or set jax.config.update("jax_enable_x64", True).'
@@ -102,7 +102,7 @@ def _converted_array(array: Any, source: Framework, target: Framework, share: bo
             if share:
                 raise LeafError(f"its memory cannot be shared, since {host.dtype} has to become {dtype}.")
             check_fits(host, dtype)
-        result = target.from_host(_shared(host, source, target) if share else _aligned_copy(host, dtype))
+        result = _shared(host, source, target) if share else target.from_host(_aligned_copy(host, dtype))
     # A NumPy scalar cannot be written to, and an empty array has nothing to share.
     has_memory = share and not isinstance(array, np.generic) and 0 not in array.shape
     if has_memory and source.address(array) != target.address(result):
@@ -113,38 +113,28 @@ def _converted_array(array: Any, source: Framework, target: Framework, share: bo
     return result
 
 
-def _shared(host: HostArray, source: Framework, target: Framework) -> HostArray:
+def _shared(host: HostArray, source: Framework, target: Framework) -> Any:
     """Read-only memory stays so, however many frameworks it passes through."""
+    if not host.size:
+        return target.from_host(host)
     if source is NUMPY:
         is_read_only = not host.flags.writeable
     else:
         is_read_only = any(np.may_share_memory(host, own()) for own in _read_only_loans.valuerefs())
-        is_read_only |= target.has_only_writable_arrays and _is_write_protected(host)
-    if not is_read_only or not host.size:
-        return host
     if target.has_only_writable_arrays:
-        raise LeafError(
-            f"its memory cannot be shared, since it is read-only and {target.name} would let it be written to."
-            " Leave out share=True to copy it."
-        )
-    loan = host.view()
-    loan.flags.writeable = False
-    _read_only_loans[id(loan)] = loan
-    return loan
-
-
-def _is_write_protected(host: HostArray) -> bool:
-    """`jax.device_put` borrows a mapped file too. The system refuses to rewrite a byte of it, where we would crash."""
-    if not host.size:
-        return False
-    byte, (outlet, inlet) = (ctypes.c_char * 1).from_address(host.ctypes.data), os.pipe()
-    with open(outlet, "rb", buffering=0) as reader, open(inlet, "wb", buffering=0) as writer:
-        writer.write(byte)
-        try:
-            reader.readinto(byte)
-        except OSError:
-            return True
-    return False
+        result = target.from_host(host)
+        # `jax.device_put` borrows a mapped file too.
+        if is_read_only or (source is not NUMPY and is_write_protected(cast(int, target.address(result)))):
+            raise LeafError(
+                f"its memory cannot be shared, since it is read-only and {target.name} would let it be written to."
+                " Leave out share=True to copy it."
+            )
+        return result
+    if is_read_only:
+        host = host.view()
+        host.flags.writeable = False
+        _read_only_loans[id(host)] = host
+    return target.from_host(host)
 
 
 def _aligned_copy(array: HostArray, dtype: np.dtype) -> HostArray:
@@ -206,11 +196,11 @@ def from_numpy(x: PyTree, target_framework: str, style: Any = None) -> PyTree:
     if not jnp.issubdtype(dtype, jnp.floating):
         return like(x, target, style, warn=True)
 
-    def cast(leaf: Any) -> Any:
+    def styled(leaf: Any) -> Any:
         owner = owner_of(leaf)
         return owner.cast(leaf, dtype) if owner and jnp.issubdtype(owner.dtype_of(leaf), jnp.floating) else leaf
 
-    return like(jax.tree.map(cast, x), target, style, warn=True)
+    return like(jax.tree.map(styled, x), target, style, warn=True)
 
 
 def to_numpy_recursive(x: PyTree, source_framework: str | None = None) -> PyTree:

@@ -47,7 +47,7 @@ def writable_view(array: HostArray) -> HostArray:
     """DLPack will not hand a read-only array to a framework that has none. `convert` decides whether it may go."""
     if array.flags.writeable:
         return array
-    interface = dict(array.__array_interface__)
+    interface = array.__array_interface__
     interface["data"] = interface["data"][0], False
     return np.asarray(types.SimpleNamespace(__array_interface__=interface, base=array))
 

@@ -50,14 +50,14 @@ class Jax(Framework):
         return arrays.from_host([array], False, None, copy=False)[0]
 
     def address(self, array: Any) -> int | None:
-        return array.unsafe_buffer_pointer() if len(array.devices()) == 1 else None
+        return array.unsafe_buffer_pointer() if array.sharding.num_devices == 1 else None
 
     def stored_dtype(self, dtype: np.dtype) -> np.dtype:
         return jax.dtypes.canonicalize_dtype(dtype)
 
     def is_on_accelerator(self, array: Any) -> bool:
         is_plain = not self.is_traced(array) and isinstance(array.dtype, np.dtype)
-        return is_plain and [device.platform for device in array.devices()] == ["gpu"]
+        return is_plain and [device.platform for device in array.sharding.device_set] == ["gpu"]
 
     def exported(self, array: Any, *, copy: bool) -> Any:
         with arrays.outside_any_trace():

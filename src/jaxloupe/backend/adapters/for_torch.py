@@ -64,12 +64,12 @@ class Torch(Framework):
         return np.from_dlpack(tensor.view(_torch_dtype(self.module, _carrier(dtype)))).view(dtype)
 
     def from_host(self, array: HostArray) -> Any:
-        dtype = _torch_dtype(self.module, array.dtype)
+        dtype = _torch_dtype(torch := self.module, array.dtype)
         if not array.size:
-            return self.module.empty(array.shape, dtype=dtype, device="cpu")
+            return torch.empty(array.shape, dtype=dtype, device="cpu")
         if any(stride < 0 or stride % array.itemsize for stride in array.strides):
             array = array.copy()
-        tensor = self.module.from_dlpack(writable_view(array.view(_carrier(array.dtype))).__dlpack__())
+        tensor = torch.from_dlpack(writable_view(array.view(_carrier(array.dtype))).__dlpack__())
         return tensor if tensor.dtype is dtype else tensor.view(dtype)
 
     def address(self, array: Any) -> int | None:

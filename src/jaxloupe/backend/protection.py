@@ -1,0 +1,33 @@
+"""Whether memory can be written to, asked without the crash that trying would cause."""
+
+from __future__ import annotations
+
+import collections
+import ctypes
+import os
+from io import FileIO
+
+_Byte = ctypes.c_char * 1
+
+# Opening a pipe takes as long as a whole conversion. One is out of here while in use, and returns only if empty.
+_idle_pipes = collections.defaultdict[int, list[tuple[FileIO, FileIO]]](list)
+"""By process, since a fork shares them."""
+
+
+def is_write_protected(address: int) -> bool:
+    """The system refuses to rewrite a byte there with its own value."""
+    byte, idle = _Byte.from_address(address), _idle_pipes[os.getpid()]
+    try:
+        reader, writer = idle.pop()
+    except IndexError:
+        outlet, inlet = os.pipe()
+        reader, writer = FileIO(outlet, "r", closefd=False), FileIO(inlet, "w", closefd=False)
+    writer.write(byte)
+    try:
+        reader.readinto(byte)
+    except OSError:
+        os.close(reader.fileno())
+        os.close(writer.fileno())
+        return True
+    idle.append((reader, writer))
+    return False
