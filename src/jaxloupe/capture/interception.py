@@ -22,6 +22,7 @@ from jaxloupe.capture.frames import may_be_users
 from jaxloupe.capture.jit_caches import tracing_context
 from jaxloupe.capture.patches import Patch, Patches
 from jaxloupe.capture.recorder import CallTag, ModuleTag, Recorder, current_recorder, recorded_by
+from jaxloupe.core.nesting import on_one_block
 from jaxloupe.core.origin import ModuleRef
 from jaxloupe.frameworks import equinox, linen
 
@@ -41,7 +42,7 @@ _CALLING_PRIMITIVES = (
 def record(recorder: Recorder, trace: Callable[[], T]) -> T:
     intercepting = getattr(linen.api(), "intercept_methods", contextlib.nullcontext)
     with tracing_context(recorder.cache_key), recorded_by(recorder), intercepting(_intercept_linen):
-        return _patches.around(lambda: recorder.around(trace))
+        return _patches.around(lambda: recorder.around(lambda: on_one_block(trace)))
 
 
 def run_inside(tag: ModuleTag, module: object, recorder: Recorder, job: Callable[[], Any]) -> Any:
