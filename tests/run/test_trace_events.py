@@ -70,7 +70,7 @@ def plane(name, lines, kinds=()):
 @pytest.fixture(scope="module")
 def load(tmp_path_factory):
     module = hlo.parse("hlo", MODULE.encode()).as_serialized_hlo_module_proto()
-    wrapped = hlo._message_class("Wrapper")(wrapped=module).SerializeToString()
+    wrapped = type(hlo._read("Wrapper", b""))(wrapped=module).SerializeToString()
     modules = plane("/host:metadata", {}, [(7, "jit_step(7)", {"Hlo Proto": wrapped})])
 
     def load(*planes):

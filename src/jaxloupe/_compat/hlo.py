@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import subprocess
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,7 +10,7 @@ from jaxloupe._compat import hlo_parser
 from jaxloupe._compat.children import script_command
 from jaxloupe._compat.hlo_dialects import respelled
 from jaxloupe._compat.hlo_parser import xla
-from jaxloupe._compat.protos import message_classes
+from jaxloupe._compat.protos import message_reader
 
 # The fields of xla/service/hlo.proto that we read.
 _SCHEMA = {
@@ -59,11 +58,11 @@ _SCHEMA = {
     "Assigned": {1: "int64 buffer_id", 2: "int64 offset", 3: "int64 size"},
 }
 _TUPLE = 13
-_message_class = message_classes(_SCHEMA)
+_read = message_reader(_SCHEMA)
 
 
 def module_proto(module: Any) -> Any:
-    return _message_class("Module").FromString(module.as_serialized_hlo_module_proto())
+    return _read("Module", module.as_serialized_hlo_module_proto())
 
 
 def local_id(instruction_id: int) -> int:
@@ -88,19 +87,13 @@ def donations(module: Any) -> dict[int, int]:
 
 
 def assignment_proto(serialized: bytes) -> Any:
-    """A `BufferAssignmentProto`, which is empty if the data is damaged."""
-    from google.protobuf.message import DecodeError
-
-    try:
-        return _message_class("Assignment").FromString(serialized)
-    except DecodeError:
-        return _message_class("Assignment")()
+    return _read("Assignment", serialized)
 
 
 def saved_assignment(content: bytes) -> tuple[bytes, Any]:
     """The buffer assignment in a saved proto, and the module as saved: parsing it may renumber its instructions."""
     module, assignment = _unwrapped(content)
-    return assignment, _message_class("Module").FromString(module)
+    return assignment, _read("Module", module)
 
 
 def array_paths(shape: Any) -> list[tuple[int, ...]]:
@@ -139,14 +132,10 @@ def parse(kind: str, content: bytes) -> Any:
 
 def _unwrapped(content: bytes) -> tuple[bytes, bytes]:
     """An `HloProto` has a module and its buffer assignment, and an `HloSnapshot` has an `HloProto`."""
-    from google.protobuf.message import DecodeError
-
     assignment = b""
-    with contextlib.suppress(DecodeError):
-        for _ in range(3):
-            with contextlib.suppress(DecodeError):
-                if any(c.instructions for c in _message_class("Module").FromString(content).computations):
-                    return content, assignment
-            wrapper = _message_class("Wrapper").FromString(content)
-            content, assignment = wrapper.wrapped, wrapper.assignment
+    for _ in range(3):
+        if any(computation.instructions for computation in _read("Module", content).computations):
+            return content, assignment
+        wrapper = _read("Wrapper", content)
+        content, assignment = wrapper.wrapped, wrapper.assignment
     raise ValueError("it holds no whole module")

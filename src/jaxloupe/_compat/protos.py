@@ -10,8 +10,8 @@ Schema = Mapping[str, Mapping[int, str]]
 """For each message, its fields by number, as in `"*Computation computations"`. A star marks a repeated field."""
 
 
-def message_classes(schema: Schema) -> Callable[[str], Any]:
-    """Gives a message's class by its name. Nothing is imported or built until then."""
+def message_reader(schema: Schema) -> Callable[[str, bytes], Any]:
+    """Reads the message of a name, which is empty if the data is damaged. Nothing is imported or built until then."""
 
     @functools.cache
     def pool() -> Any:
@@ -24,20 +24,20 @@ def message_classes(schema: Schema) -> Callable[[str], Any]:
             for number, declaration in fields.items():
                 kind, name = declaration.lstrip("*").split()
                 label = Field.LABEL_REPEATED if declaration.startswith("*") else Field.LABEL_OPTIONAL
-                if kind in schema:
-                    message.field.add(name=name, number=number, label=label, type_name=f".{kind}")
-                else:
-                    message.field.add(
-                        name=name, number=number, label=label, type=getattr(Field, f"TYPE_{kind.upper()}")
-                    )
+                own = {"type_name": f".{kind}"} if kind in schema else {"type": f"TYPE_{kind.upper()}"}
+                message.field.add(name=name, number=number, label=label, **own)
         # A pool of our own cannot clash with the XLA protos that TensorFlow registers.
-        own = descriptor_pool.DescriptorPool()
-        own.Add(file)
-        return own
+        ours = descriptor_pool.DescriptorPool()
+        ours.Add(file)
+        return ours
 
-    def message_class(name: str) -> Any:
-        from google.protobuf import message_factory
+    def read(name: str, content: bytes) -> Any:
+        from google.protobuf import message, message_factory
 
-        return message_factory.GetMessageClass(pool().FindMessageTypeByName(name))
+        message_class = message_factory.GetMessageClass(pool().FindMessageTypeByName(name))
+        try:
+            return message_class.FromString(content)
+        except message.DecodeError:
+            return message_class()
 
-    return message_class
+    return read

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from jaxloupe._compat.protos import message_classes
+from jaxloupe._compat.protos import message_reader
 
 # The fields of tsl/profiler/protobuf/xplane.proto that we read. Its maps are lists of entries here.
-_message_class = message_classes(
+_read = message_reader(
     {
         "Space": {1: "*Plane planes"},
         "Plane": {2: "bytes name", 3: "*Line lines", 4: "*KindEntry kinds", 5: "*NameEntry names"},
@@ -57,12 +57,6 @@ class Plane:
 
 def planes_in(content: bytes) -> list[Plane]:
     """Raises ValueError if it is no trace, or a damaged one."""
-    from google.protobuf.message import DecodeError
-
-    try:
-        planes = _message_class("Space").FromString(content).planes
-    except DecodeError:
-        planes = []
-    if not planes:
+    if not (planes := _read("Space", content).planes):
         raise ValueError("it is truncated, damaged or not a trace of JAX's profiler")
     return list(map(Plane, planes))
