@@ -90,7 +90,8 @@ def saved(tmp_path, fun, *args):
 def test_a_saved_module_is_doubted_wherever_it_names_lines(tmp_path):
     program = saved(tmp_path, batched(apply), LAYERS, BATCH)
     for table in (program.cost(), program.cost("function"), program.kernels()):
-        assert "merged with a transposition" in str(table)
+        assert "merged with a transposition" in table.to_markdown()
+        assert "merged with a transposition" in table._repr_html_()
     assert "transposition" not in program.cost("primitive").to_markdown()
     assert "line and layer not sure" in program.draw().source
     traced = jl.trace(batched(apply), LAYERS, BATCH)
@@ -98,10 +99,12 @@ def test_a_saved_module_is_doubted_wherever_it_names_lines(tmp_path):
     assert "not sure" not in traced.graph("optimized").to_dot()
 
 
-def test_a_saved_gradient_keeps_its_plain_text(tmp_path):
-    table = saved(tmp_path, jax.grad(lambda w, x: jnp.tanh(x @ w).sum()), BATCH, BATCH).cost()
-    assert "transposition" not in str(table)
-    assert "merged with a transposition" in table.to_markdown()
+@pytest.mark.parametrize("fun", [lambda w, x: (x @ w).T, jax.grad(lambda w, x: jnp.tanh(x @ w).sum())])
+def test_a_table_that_may_be_right_keeps_its_released_text(tmp_path, fun):
+    program = saved(tmp_path, fun, BATCH, BATCH)
+    for table in (program.cost(), program.kernels()):
+        assert "transposition" not in str(table)
+        assert "merged with a transposition" in table.to_markdown()
 
 
 def test_an_einsum_transposes_its_own_product(tmp_path):

@@ -89,12 +89,8 @@ def cells_by(
 
 
 def with_borrowed_origins_noted(table: Table[Row], cells: Iterable[Cell]) -> Table[Row]:
-    """In a backward pass the transposition is mostly the product's own, so plain text stays as it was released."""
-    passes = {cell.origin.backward for cell in cells if cell.node.has_borrowed_origin}
-    if False in passes:
-        table._note = f"{table._note}\n{_BORROWED}".strip()
-    elif passes:
-        table._aside = _BORROWED
+    """The rows may well be right, so plain text stays as it was released."""
+    table._aside = _BORROWED * any(cell.node.has_borrowed_origin for cell in cells)
     return table
 
 
