@@ -149,8 +149,7 @@ def _findings(findings: Sequence[Finding], cells: Cells) -> list[Remark]:
         places = on_line.get(found.line) or through_line().get(found.line, [])
         if found.rule in ("unused-argument", "missed-donation"):
             names = {word.strip("`,.():") for word in found.message.split()} - {""}
-            inputs = (cell for cell in cells.top if cell.node.kind == "input")
-            places = [cell for cell in inputs if names.intersection(_starts(cell.node.name))]
+            places = [cell for cell in cells.inputs if names.intersection(_starts(cell.node.name))]
         remarks.append(Remark(found.rule, found.line, found.message, places))
     return remarks
 

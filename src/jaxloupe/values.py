@@ -22,6 +22,7 @@ from jaxloupe.capture.capture import Capture
 from jaxloupe.colors import ByRms
 from jaxloupe.core.cells import Address, Cell, cells_of
 from jaxloupe.core.graph import Region
+from jaxloupe.core.grouping import grouped
 from jaxloupe.core.table import Table
 from jaxloupe.draw.explorer.answers import Measure
 from jaxloupe.draw.folding.fit import Folder
@@ -95,11 +96,10 @@ class Values:
         several times gives a list, and a name that fits several layers gives a dict by their paths. If a `cond`
         skipped it in some trips or steps, those are masked.
         """
-        wanted, found = focus_name(name) or "", dict[str, list[Kept]]()
+        wanted = focus_name(name) or ""
         exact = [kept for kept in self._wiring.kept if kept.name == wanted]
-        for kept in exact or [kept for kept in self._wiring.kept if any(is_named(s, wanted) for s in kept.steps)]:
-            found.setdefault(kept.name, []).append(kept)
-        if not found:
+        fitting = exact or [kept for kept in self._wiring.kept if any(is_named(s, wanted) for s in kept.steps)]
+        if not (found := grouped(fitting, lambda kept: kept.name)):
             close = difflib.get_close_matches(wanted, list({kept.name: 0 for kept in self._wiring.kept}), cutoff=0.55)
             advice = f" Did you mean {' or '.join(map(repr, close))}?" if close else ""
             raise KeyError(f"{wanted!r} was not kept.{advice} To keep a layer, name it in `probe(fun, keep=...)`.")

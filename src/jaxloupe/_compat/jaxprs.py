@@ -14,6 +14,7 @@ from jaxloupe._compat.private import guarded, private_module
 from jaxloupe._compat.shardings import varying_axes
 from jaxloupe.core import traits
 from jaxloupe.core.array_type import ArrayType
+from jaxloupe.core.order import post_order
 
 core = private_module("jax._src.core")
 dtypes = private_module("jax._src.dtypes")
@@ -124,19 +125,15 @@ def evaluate(
 def nested(jaxpr: AnyJaxpr) -> Iterator[SubJaxpr]:
     """The one walk into bodies: each at any depth once, after those that it calls, and `jaxpr` last."""
 
-    def callees(body: SubJaxpr) -> Iterator[SubJaxpr]:
+    def callees(body: SubJaxpr) -> list[SubJaxpr]:
         calls = [eqn for eqn in body.jaxpr.eqns if eqn.primitive.name not in traits.ONLY_NUMBERS]
-        return (inner for eqn in calls for inner in sub_jaxprs(eqn.primitive.name, eqn.params, len(eqn.invars)))
+        return [inner for eqn in calls for inner in sub_jaxprs(eqn.primitive.name, eqn.params, len(eqn.invars))]
 
-    path, seen = [(top := as_body(jaxpr), callees(top))], set[tuple[int, ...]]()
-    while path:
-        for inner in path[-1][1]:
-            if (key := (id(inner.jaxpr), *map(id, inner.constants))) not in seen:
-                seen.add(key)
-                path.append((inner, callees(inner)))
-                break
-        else:
-            yield path.pop()[0]
+    return post_order([as_body(jaxpr)], callees, lambda body: (id(body.jaxpr), *map(id, body.constants)))
+
+
+def equations_in(*jaxprs: AnyJaxpr) -> Iterator[JaxprEqn]:
+    return (eqn for jaxpr in jaxprs for body in nested(jaxpr) for eqn in body.jaxpr.eqns)
 
 
 def operation_name(eqn: JaxprEqn) -> str:

@@ -8,6 +8,8 @@ import re
 import numpy as np
 from jaxtyping import Int
 
+from jaxloupe.core.grouping import grouped
+
 _IOTA = re.compile(r"\[([\d,]+)\](?:T\(([\d,]+)\))?")
 _MESH_AXIS = re.compile(r"'([^']*)'=(\d+)")
 _CHOSEN_AXIS = re.compile(r"'([^']*)'(?::\((\d+)\)(\d+))?")
@@ -47,7 +49,5 @@ def _over_mesh_axes(text: str) -> list[list[int]]:
         size = int(factor or sizes[name])
         after = sizes[name] // (int(before or 1) * size)
         places[name] = places[name] - places[name] // after % size * after
-    groups: dict[tuple[int, ...], list[int]] = {}
-    for position, device in enumerate(devices):
-        groups.setdefault(tuple(int(place[position]) for place in places.values()), []).append(int(device))
-    return list(groups.values())
+    groups = grouped(range(len(devices)), lambda position: tuple(place[position] for place in places.values()))
+    return [devices[positions].tolist() for positions in groups.values()]

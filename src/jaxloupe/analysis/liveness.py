@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
+
 from jaxloupe.core import traits
-from jaxloupe.core.cells import Cell, Cells, Wire, kept
+from jaxloupe.core.cells import Cell, Cells, Wire
+from jaxloupe.core.graph import once
+from jaxloupe.core.grouping import grouped
+from jaxloupe.core.order import post_order
 
 
 def _is_observed(cell: Cell) -> bool:
@@ -13,13 +18,11 @@ def _is_observed(cell: Cell) -> bool:
 def _needs_by_result(cell: Cell) -> dict[int | None, list[Wire]]:
     """Under None is what all results need. A carry needs its first value too, as a loop may make no trip."""
     carries = (inner for body in cell.bodies for inner in body if inner.carried_from is not None)
-    needs: dict[int | None, list[Wire]] = {}
-    for wire in (*cell.wires, *(Wire(carry, 0, None, carry.carried_from) for carry in carries)):
-        needs.setdefault(wire.returned_as, []).append(wire)
-    return needs
+    wires = (*cell.wires, *(Wire(carry, 0, None, carry.carried_from) for carry in carries))
+    return grouped(wires, lambda wire: wire.returned_as)
 
 
-@kept
+@once
 def live_cells(cells: Cells) -> set[Cell]:
     """A plain call is always live: only what is inside it can be dead."""
     live: set[Cell] = set()
@@ -42,9 +45,5 @@ def live_cells(cells: Cells) -> set[Cell]:
     return live
 
 
-def with_all_they_read(readers: set[Cell], cells: Cells) -> set[Cell]:
-    found = set(readers)
-    for cell in reversed(cells.all):
-        if cell in found:
-            found.update(wire.cell for wire in cell.wires)
-    return found
+def with_all_they_read(readers: Iterable[Cell], follows: Callable[[Wire], bool] = lambda wire: True) -> set[Cell]:
+    return set(post_order(readers, lambda cell: [wire.cell for wire in cell.wires if follows(wire)]))

@@ -10,9 +10,11 @@ from typing import ClassVar, NamedTuple
 from jaxloupe.analysis.liveness import live_cells, with_all_they_read
 from jaxloupe.core import traits
 from jaxloupe.core.array_type import ArrayType
-from jaxloupe.core.cells import Cell, Cells, Source, callers_of, kept
+from jaxloupe.core.cells import Cell, Cells, Source, callers_of
 from jaxloupe.core.columns import Look, TableColumn
-from jaxloupe.core.figures import By, cells_by
+from jaxloupe.core.figures import By, items_by
+from jaxloupe.core.graph import once
+from jaxloupe.core.grouping import grouped
 from jaxloupe.core.table import Table
 from jaxloupe.core.units import bytes_text
 
@@ -41,18 +43,15 @@ class Saved(NamedTuple):
     """The name of its row, if it is charged to no line."""
 
 
-@kept
+@once
 def saved_arrays(cells: Cells) -> list[Saved] | None:
     """None if there is no backward pass. Of nested gradients, the outermost counts."""
-    levels: dict[int, set[Cell]] = {}
-    for cell in cells.all:
-        if cell.origin.backward:
-            levels.setdefault(cell.origin.passes.index("transpose"), set()).add(cell)
+    levels = grouped((c for c in cells.all if c.origin.backward), lambda cell: cell.origin.passes.index("transpose"))
     saved, live, read = list[Saved](), live_cells(cells) if levels else set(), set[Cell]()
     for level in sorted(levels):
         if read.isdisjoint(levels[level]):  # Or it is in the forward pass of an outer gradient.
             saved += _saved_at(level, cells, live)
-            read |= with_all_they_read(levels[level], cells) if len(levels) > 1 else set()
+            read |= with_all_they_read(levels[level]) if len(levels) > 1 else set()
     return saved if levels else None
 
 
@@ -69,7 +68,7 @@ def _saved_at(level: int, cells: Cells, live: set[Cell]) -> list[Saved]:
         return "jvp" in (pass_of(cell), *map(pass_of, cell.users))
 
     readers = (cell for cell in cells.all if cell in live and pass_of(cell) == "transpose")
-    read = dict.fromkeys(Source(*wire[:2]) for cell in readers for wire in cell.wires)
+    read = dict.fromkeys(wire.source for cell in readers for wire in cell.wires)
     is_kept = {cell: pass_of(cell) != "transpose" and is_of_forward_pass(cell) for cell in {cell for cell, _ in read}}
     saved = [_saved(source) for source in read if is_kept[source.cell]]
     # The derivative of `where` or `relu` saves zeros that its transpose makes anew.
@@ -91,17 +90,17 @@ def _saved(source: Source) -> Saved:
 def _is_zeros(source: Source) -> bool:
     cell = _maker(source)
     while cell.wires and cell.node.op in traits.REARRANGING | traits.MARKERS:
-        cell = _maker(Source(*cell.wires[0][:2]))
+        cell = _maker(cell.wires[0].source)
     return cell.node.op == "broadcast_in_dim" and cell.node.operands in (("0.0",), ("0",), ("0j",))
 
 
 def _maker(source: Source) -> Cell:
     """The operation that computes it, inside the loop that stacks it or outside the loop that it is passed to."""
     while source.cell.node.kind == "input" and source.cell.wires:
-        source = Source(*source.cell.wires[0][:2])
+        source = source.cell.wires[0].source
     cell, result, tried = source.cell, source.result, set[Source]()
     while True:
-        inside = [Source(*wire[:2]) for wire in cell.wires if wire.returned_as == result]
+        inside = [wire.source for wire in cell.wires if wire.returned_as == result]
         # A branch fills in zeros for what another one saves.
         inner = min(inside, key=lambda found: _FILLERS.get(found.cell.node.op, 0), default=None)
         if inner is None or inner in tried:
@@ -122,11 +121,8 @@ def _devices(cell: Cell) -> int:
 def residual_table(saved: Sequence[Saved] | None, by: By) -> Table[Residual]:
     if saved is None:
         return Table(Residual, (), note=NO_BACKWARD_PASS)
-    made: dict[Cell, list[Saved]] = {}
-    given: dict[str, list[Saved]] = {}
-    for array in saved:
-        (given.setdefault(array.apart, []) if array.apart else made.setdefault(array.maker, [])).append(array)
-    named = {name: [array for cell in cells for array in made[cell]] for name, cells in cells_by(by, made).items()}
+    given = grouped(saved, lambda array: array.apart or "")
+    named = items_by(by, given.pop("", []), lambda array: array.maker)
     rows = [
         Residual(name, sum(array.bytes for array in own), max(own, key=lambda array: array.bytes).type.text)
         for name, own in (named | given).items()

@@ -63,8 +63,7 @@ def _rule(eqn: JaxprEqn, varied: list[int], context: str) -> AnyJaxpr | str | No
 
 def _forget_traces(eqn: JaxprEqn) -> None:
     """JAX keeps a rule's trace and its results' structure apart, so after ours a later gradient would mix two."""
-    inside = (own for body in jaxprs.bodies_of(eqn) for inner in jaxprs.nested(body.jaxpr) for own in inner.jaxpr.eqns)
-    for own in (eqn, *inside):
+    for own in (eqn, *jaxprs.equations_in(*(body.jaxpr for body in jaxprs.bodies_of(eqn)))):
         if own.primitive.name == "custom_vjp_call":
             RuleClosure(own).forget_traces()
 

@@ -10,7 +10,7 @@ import contextlib
 import functools
 import inspect
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from jax.extend.core import Primitive, primitives
@@ -23,6 +23,7 @@ from jaxloupe.capture.jit_caches import tracing_context
 from jaxloupe.capture.patches import Patch, Patches
 from jaxloupe.capture.recorder import CallTag, ModuleTag, Recorder, current_recorder, recorded_by
 from jaxloupe.core.nesting import on_one_block
+from jaxloupe.core.order import post_order
 from jaxloupe.core.origin import ModuleRef
 from jaxloupe.frameworks import equinox, linen
 
@@ -139,13 +140,8 @@ def _is_tagged_already(primitive: str) -> bool:
     return False
 
 
-def _subclasses(bases: Iterable[type]) -> set[type]:
-    pending, found = list(bases), set[type]()
-    while pending:
-        new = set[type](type.__subclasses__(pending.pop())) - found
-        found |= new
-        pending += new
-    return found
+def _subclasses(bases: tuple[type, ...]) -> set[type]:
+    return set(post_order(bases, type.__subclasses__)).difference(bases)
 
 
 def _is_entry_point(cls: type, name: str, attribute: object) -> bool:

@@ -108,7 +108,7 @@ class _CodeReader:
                     if id(body.jaxpr) not in seen:
                         self._read_rules(body.jaxpr, users, derivatives, seen)
                 continue
-            inside = (own for body in bodies for inner in jaxprs.nested(body.jaxpr) for own in inner.jaxpr.eqns)
+            inside = jaxprs.equations_in(*(body.jaxpr for body in bodies))
             if closures := [users[id(own)] for own in (eqn, *inside) if id(own) in users]:
                 closure = users.get(id(eqn)) or RuleClosure(eqn)
                 self.found.rules[id(eqn), derivatives] = self._traced(eqn, closure, closures, derivatives)

@@ -43,7 +43,7 @@ class SourceFile(str):
 
 def source_files(jaxpr: jaxprs.AnyJaxpr) -> dict[str, SourceFile]:
     """The files on the stacks of its equations that may be the user's, read now."""
-    tracebacks = {stacks.source_of(eqn)[0] for body in jaxprs.nested(jaxpr) for eqn in body.jaxpr.eqns}
+    tracebacks = {stacks.source_of(eqn)[0] for eqn in jaxprs.equations_in(jaxpr)}
     files: dict[str, SourceFile] = {}
     for code in stacks.codes_in(tracebacks):
         if may_be_users(name := code.co_filename):

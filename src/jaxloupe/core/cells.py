@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import weakref
-from collections.abc import Callable, Hashable, Iterator
-from typing import NamedTuple, TypeVar
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
 
 from jaxloupe.core import traits
-from jaxloupe.core.graph import WHOLE, Body, Node, Operand, Region, regions
+from jaxloupe.core.graph import WHOLE, Body, Node, Operand, Region, once, regions
 from jaxloupe.core.nesting import check_depth
 from jaxloupe.core.origin import NOWHERE, Origin
-
-T = TypeVar("T")
 
 # Shared bodies that call shared bodies can spread exponentially. Past this, the deepest calls stay shut.
 MAX_CELLS = 500_000
@@ -35,6 +32,10 @@ class Wire(NamedTuple):
     """Which operand it is. None for a result of one of the node's bodies."""
     returned_as: int | None = None
     """The node's result that this result of a body becomes."""
+
+    @property
+    def source(self) -> Source:
+        return Source(self.cell, self.result)
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -74,6 +75,7 @@ class Cells:
         check_depth(main)
         self.name = main.name
         self.all: list[Cell] = []
+        self.memo: dict[object, object] = {}
         self._joined = functools.cache(Origin.within)
         self._placed = functools.cache(_placed_origins)
         ordered = regions(main)
@@ -81,6 +83,11 @@ class Cells:
         self._max_depth = _affordable_depth(ordered)
         self.top = self._spread(main, None, NOWHERE, None, 0)[0]
         del self._joined, self._placed
+        self.inputs, self.outputs = ([c for c in self.top if c.node.kind == kind] for kind in ("input", "output"))
+
+    @functools.cached_property
+    def has_fusions(self) -> bool:
+        return any(cell.node.op == "fusion" for cell in self.all)
 
     def _spread(
         self, region: Region, caller: Cell | None, base: Origin, fed: list[Source | None] | None, depth: int
@@ -152,26 +159,9 @@ class Cells:
             cell.is_literal = cell.wires[0].cell.is_literal
 
 
-_spread_out: weakref.WeakKeyDictionary[Region, Cells] = weakref.WeakKeyDictionary()
-
-
+@once
 def cells_of(main: Region) -> Cells:
-    if main not in _spread_out:
-        _spread_out[main] = Cells(main)
-    return _spread_out[main]
-
-
-def kept(question: Callable[[Cells], T]) -> Callable[[Cells], T]:
-    """For what several analyses ask of the same cells. None of them may change the answer."""
-    answers = weakref.WeakKeyDictionary[Cells, T]()
-
-    @functools.wraps(question)
-    def remembered(cells: Cells) -> T:
-        if cells not in answers:
-            answers[cells] = question(cells)
-        return answers[cells]
-
-    return remembered
+    return Cells(main)
 
 
 def last_operation(cell: Cell) -> Cell:

@@ -6,13 +6,15 @@ import dataclasses
 import os
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
-from typing import Literal, NamedTuple, get_args
+from typing import Literal, NamedTuple, TypeVar, get_args
 
 from jaxloupe.core.cells import Cell
-from jaxloupe.core.origin import Frame, ModuleRef, Origin
+from jaxloupe.core.grouping import grouped
+from jaxloupe.core.origin import Frame, Origin
 from jaxloupe.core.table import Row, Table
 from jaxloupe.core.text import check_choice
 
+T = TypeVar("T")
 By = Literal["line", "function", "module", "primitive"]
 
 _BORROWED = "Some products that XLA merged with a transposition have its line and layer, which may not be their own."
@@ -88,6 +90,12 @@ def cells_by(
     return named
 
 
+def items_by(by: By, items: Iterable[T], cell_of: Callable[[T], Cell]) -> dict[str, list[T]]:
+    """Likewise, for things that are each charged to a cell, such as arrays."""
+    held = grouped(items, cell_of)
+    return {name: [item for cell in cells for item in held[cell]] for name, cells in cells_by(by, held).items()}
+
+
 def with_borrowed_origins_noted(table: Table[Row], cells: Iterable[Cell]) -> Table[Row]:
     """The rows may well be right, so plain text stays as it was released."""
     table._aside = _BORROWED * any(cell.node.has_borrowed_origin for cell in cells)
@@ -97,7 +105,7 @@ def with_borrowed_origins_noted(table: Table[Row], cells: Iterable[Cell]) -> Tab
 def _names(by: object, origin: Origin, inclusive: bool) -> list[_Name]:
     around = slice(None) if inclusive else slice(-1, None)
     if by == "module":
-        names = [_Name(step.path) for step in [step for step in origin.steps if type(step) is ModuleRef][around]]
+        names = [_Name(step.path) for step in origin.modules[around]]
     else:
         names = [_Name(str(own), own.file) if by == "line" else _function(own) for own in origin.own_frames[around]]
     return names or [_Name(f"(no {by})")]

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+import functools
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from jaxloupe.core import traits
 from jaxloupe.core.array_type import ArrayType
+from jaxloupe.core.order import post_order
 from jaxloupe.core.origin import NOWHERE, Frame, Origin, lines_of
+
+K = TypeVar("K")
+T = TypeVar("T")
 
 
 class Port(NamedTuple):
@@ -115,7 +120,7 @@ class Node:
         return tuple([own.shown for own in self.types])
 
 
-@dataclasses.dataclass(slots=True, eq=False, weakref_slot=True)
+@dataclasses.dataclass(slots=True, eq=False)
 class Region:
     """A function, or as the main one a whole program. Its nodes come after the nodes that they use."""
 
@@ -123,6 +128,7 @@ class Region:
     nodes: list[Node] = dataclasses.field(default_factory=list)
     inputs: list[int] = dataclasses.field(default_factory=list)
     results: tuple[Operand, ...] = ()
+    memo: dict[object, Any] = dataclasses.field(init=False, default_factory=dict, repr=False)
 
     def add(self, node: Node) -> int:
         self.nodes.append(node)
@@ -144,23 +150,25 @@ class Region:
             operand, part = node.operands[place.operand], place.part
 
 
+def once(question: Callable[[K], T]) -> Callable[[K], T]:
+    """Keeps the answer in the `memo` of what was asked about. Nobody may change it."""
+
+    @functools.wraps(question)
+    def remembered(subject: Any) -> T:
+        if question not in subject.memo:
+            subject.memo[question] = question(subject)
+        return subject.memo[question]
+
+    return remembered
+
+
 def _callees(region: Region) -> Iterator[Region]:
     return (body.region for node in reversed(region.nodes) for body in reversed(node.bodies))
 
 
 def regions(main: Region) -> list[Region]:
     """Each region once, after all the regions that call it."""
-    finished, seen, path = [], {main}, [(main, _callees(main))]
-    while path:
-        region, callees = path[-1]
-        callee = next((callee for callee in callees if callee not in seen), None)
-        if callee is None:
-            finished.append(region)
-            path.pop()
-        else:
-            seen.add(callee)
-            path.append((callee, _callees(callee)))
-    return finished[::-1]
+    return [*post_order([main], _callees)][::-1]
 
 
 def source_lines(main: Region) -> Iterator[tuple[Node, Sequence[Frame]]]:

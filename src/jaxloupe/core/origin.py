@@ -132,6 +132,15 @@ class Origin:
         return [step for step in self.steps if type(step) is Frame]
 
     @property
+    def modules(self) -> list[ModuleRef]:
+        return [step for step in self.steps if type(step) is ModuleRef]
+
+    @property
+    def call_site(self) -> tuple[int, ...]:
+        """Frames go by identity, which tells two calls on one line apart."""
+        return tuple(map(id, self.frames))
+
+    @property
     def line(self) -> Frame | None:
         """The innermost frame of the user's; without one, the innermost of a library."""
         frames = self.frames

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from jaxloupe._compat import arrays
+from jaxloupe.core.grouping import grouped
 from jaxloupe.pytree.repeated import compiled_stacks
 
 # Past this many bytes a member, XLA's threads outrun a copy here, and repay their compilation.
@@ -36,9 +37,7 @@ def stacks_of_plain_columns(columns: Sequence[Sequence[Any]]) -> dict[int, Any]:
 
     They need none of the care that other columns do, which takes longer than copying them.
     """
-    positions: dict[Any, list[int]] = {}
-    for position, column in enumerate(columns):
-        positions.setdefault(arrays.common_free_type(column), []).append(position)
+    positions = grouped(range(len(columns)), lambda position: arrays.common_free_type(columns[position]))
     positions.pop(None, None)
     positions = {own: found for own, found in positions.items() if suits_host(columns[found[0]][0])}
     if not positions or jax.default_backend() != "cpu":

@@ -19,7 +19,7 @@ class Cost(NamedTuple):
     """Why the figures are not exact."""
 
     def times(self, runs: int, doubts: frozenset[str] = frozenset()) -> Cost:
-        return Cost(self.flops * runs, self.bytes * runs, self.doubts | doubts)
+        return self if runs == 1 and not doubts else Cost(self.flops * runs, self.bytes * runs, self.doubts | doubts)
 
 
 FREE = Cost()

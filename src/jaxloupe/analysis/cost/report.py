@@ -71,8 +71,7 @@ def cell_costs(graph: Region, platform: str) -> dict[Cell, Cost]:
             if is_fused:
                 cost = cost._replace(bytes=0)
             own_runs = runs if cell in live else 0
-            is_plain = own_runs == 1 and not doubts
-            costs[cell] = cost if is_plain else cost.times(own_runs, doubts) if own_runs else Cost(doubts=doubts)
+            costs[cell] = (cost if own_runs else FREE).times(own_runs, doubts)
             if cell.bodies:
                 counts, inner_doubts = runs_of(cell)
                 within = doubts | inner_doubts if own_runs else doubts

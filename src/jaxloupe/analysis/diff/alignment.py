@@ -15,6 +15,7 @@ from collections.abc import Callable, Hashable, Iterable
 from jaxloupe._compat import jaxprs
 from jaxloupe.analysis.diff.terms import BOUND, Constant, Result, Term
 from jaxloupe.core import traits
+from jaxloupe.core.grouping import grouped
 
 _WITH_BODIES = traits.LOOPS | traits.BRANCHES | traits.REMATS | traits.CUSTOM_DERIVATIVES | {"shard_map"}
 _NEIGHBOURHOOD = 3
@@ -91,10 +92,8 @@ class _Alignment:
         return hash((term.op, *term.params.items(), *constants))
 
     def _walk_down(self, key: Callable[[Term], Hashable]) -> None:
-        waiting: dict[Hashable, list[Term]] = {}
-        for term in reversed(self._old):
-            if term not in self.partners:
-                waiting.setdefault((key(term), *term.sources()), []).append(term)
+        free = (term for term in reversed(self._old) if term not in self.partners)
+        waiting: dict[Hashable, list[Term]] = grouped(free, lambda term: (key(term), *term.sources()))
         for term in self._new:
             if term not in self.partners and (
                 found := waiting.get((key(term), *map(self.partners.get, term.sources())))

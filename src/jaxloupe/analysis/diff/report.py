@@ -51,9 +51,9 @@ class EditMarks:
     """The edits at the cells of the new program. What was removed is noted on the node that used it."""
 
     def __init__(self, old: Stages, new: Stages) -> None:
-        self._top = cells_of(new.graph("jaxpr")).top
+        cells = cells_of(new.graph("jaxpr"))
+        self._top, self._ends = cells.top, {"input": cells.inputs, "output": cells.outputs}
         self._by_key: dict[Cell | None, dict[object, Cell]] = {}
-        self._ends = {op: [cell for cell in self._top if cell.node.kind == op] for op in ("input", "output")}
         self.marks: dict[Cell, list[Change]] = {}
         for change in changes_between(old.kept(terms_of), new.kept(terms_of)):
             if cell := self._cell_of(change.near if change.kind == "removed" else change.term):

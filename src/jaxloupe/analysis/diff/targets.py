@@ -8,6 +8,7 @@ import re
 from collections.abc import Sequence
 
 from jaxloupe.analysis.diff.terms import Term
+from jaxloupe.core.grouping import grouped
 
 _MAX_SEARCHED = 1000
 
@@ -18,9 +19,7 @@ def path_in(name: str) -> str:
 
 def with_targets(terms: list[Term], nnx_inputs: Sequence[str]) -> list[Term]:
     """Only the unusual case is marked, so that the fingerprints of ordinary steps stay as users have stored them."""
-    alike: dict[str, list[str]] = {}
-    for name in nnx_inputs:
-        alike.setdefault(path_in(name), []).append(name)
+    alike = grouped(nnx_inputs, path_in)
     updated = {term.name for term in terms if term.op == "output"}
 
     def marked(output: Term) -> Term:

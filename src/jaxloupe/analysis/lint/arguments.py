@@ -17,7 +17,7 @@ _MAX_NAMED = 5
 
 
 def unused_arguments(cells: Cells, capture: Capture) -> Iterator[tuple[str, str]]:
-    inputs = [cell for cell in cells.top if cell.node.kind == "input"]
+    inputs = cells.inputs
     paths = dict(zip(reversed(inputs), reversed(capture.input_paths), strict=False))
     if any(cell.origin.backward for cell in cells.all):
         # A gradient need not depend on all that the function's value does.

@@ -65,7 +65,7 @@ def _column_and_row(cell: Cell) -> tuple[Source, Source] | None:
         return None
     column = row = None
     for wire in cell.wires:
-        value, lengths = _before_broadcasting(Source(wire.cell, wire.result), cell)
+        value, lengths = _before_broadcasting(wire.source, cell)
         if lengths == (shape[-1], 1):
             column = value
         elif lengths == (None, shape[-1]):
@@ -80,7 +80,7 @@ def _meets_a_matrix(cell: Cell) -> bool:
     whole = cell.node.types[0].shape[-2:]
     users = (user for user in cell.users if user.node.op in traits.ELEMENTWISE and not user.origin.backward)
     others = ((user, wire) for user in users for wire in user.wires if wire.cell.index < cell.index)
-    return any(_before_broadcasting(Source(*wire[:2]), user)[1] == whole for user, wire in others)
+    return any(_before_broadcasting(wire.source, user)[1] == whole for user, wire in others)
 
 
 def _before_broadcasting(value: Source, user: Cell) -> tuple[Source, tuple[int | str | None, ...]]:
@@ -90,7 +90,7 @@ def _before_broadcasting(value: Source, user: Cell) -> tuple[Source, tuple[int |
     while value.cell.node.op in _PREPARING and value.cell.wires and call_of(value.cell) == call_of(user):
         if (kept := value.cell.node.params.get("broadcast_dimensions")) is not None:
             axes = [kept.index(axis) if axis in kept else None for axis in axes]
-        value = Source(*value.cell.wires[0][:2])
+        value = value.cell.wires[0].source
     return value, tuple(None if axis is None else type_of(value).shape[axis] for axis in axes)
 
 
@@ -102,7 +102,7 @@ def _unit_axes(cells: Cells, from_data: set[Cell]) -> dict[Source, _Axis]:
             continue
         operands: dict[int, list[Source]] = {}
         for wire in cell.wires[:1] if node.op in _INDEXING else cell.wires:
-            if 1 in type_of(operand := Source(wire.cell, wire.result)).shape:
+            if 1 in type_of(operand := wire.source).shape:
                 for result in results_of(wire, cell):
                     operands.setdefault(result, []).append(operand)
         for result, own in enumerate(node.types):

@@ -55,7 +55,7 @@ class Surroundings:
 
     @functools.cached_property
     def _equations(self) -> dict[object, JaxprEqn]:
-        return {id(eqn): eqn for body in jaxprs.nested(self._capture.traced.jaxpr) for eqn in body.jaxpr.eqns}
+        return {id(eqn): eqn for eqn in jaxprs.equations_in(self._capture.traced.jaxpr)}
 
     def vmap_depth(self, cell: Cell) -> int | None:
         """None in what a hijax primitive expands to, whose equations are not kept."""

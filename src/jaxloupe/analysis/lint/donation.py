@@ -28,11 +28,10 @@ _COPYING = traits.MARKERS | traits.RESHARDS | {"copy", "output", "stop_gradient"
 def missed_donations(cells: Cells, capture: Capture) -> Iterator[tuple[str, str]]:
     if capture.jit_library is None:
         return
-    inputs = [cell for cell in cells.top if cell.node.kind == "input"]
+    inputs, outputs = cells.inputs, cells.outputs
     paths = dict(zip(reversed(inputs), reversed(capture.input_paths), strict=False))
     infos = jax.tree.leaves(capture.traced.args_info)
     donated = {cell for cell, info in zip(reversed(inputs), reversed(infos), strict=False) if info.donated}
-    outputs = [cell for cell in cells.top if cell.node.kind == "output"]
 
     # JAX gives a donated array to any result of its type.
     room = Counter(map(_buffer, outputs)) - Counter(map(_buffer, donated))
@@ -100,7 +99,7 @@ def _ancestors(cells: Cells, inputs: list[Cell]) -> dict[Source, tuple[Cell, ...
         if cell.origin.backward or node.op in traits.PRODUCTS or _is_decay(cell):
             continue
         for wire in cell.wires:
-            if not (older := found.get(Source(wire.cell, wire.result))):
+            if not (older := found.get(wire.source)):
                 continue
             for result in results_of(wire, cell):
                 if cell.count and 2 * node.types[result].size < type_of(wire).size and not cell.bodies:

@@ -29,7 +29,7 @@ def layers_without_dtype(cells: Cells) -> Iterator[tuple[str, str]]:
             causes[Source(cell, 0)] = cell
             continue
         for wire in cell.wires if causes else ():
-            if (cause := causes.get(Source(wire.cell, wire.result))) is None:
+            if (cause := causes.get(wire.source)) is None:
                 continue
             result, wide = wire.returned_as or 0, cause.node.types[0]
             if not node.types or node.types[result].dtype != wide.dtype:

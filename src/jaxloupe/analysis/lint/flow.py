@@ -25,5 +25,5 @@ def results_of(wire: Wire, cell: Cell) -> Sequence[int]:
 def source_behind(value: Source, ops: Collection[str]) -> Source:
     """Looks back through these operations, along their first operands."""
     while value.cell.node.op in ops and value.cell.wires:
-        value = Source(*value.cell.wires[0][:2])
+        value = value.cell.wires[0].source
     return value

@@ -13,7 +13,7 @@ from jaxloupe.analysis.lint.context import Surroundings, is_called_by
 from jaxloupe.analysis.lint.flow import type_of
 from jaxloupe.core import traits
 from jaxloupe.core.array_type import ArrayType
-from jaxloupe.core.cells import Cell, Cells, Source
+from jaxloupe.core.cells import Cell, Source
 
 Numbers = Int[np.ndarray, "..."]
 
@@ -46,15 +46,6 @@ class KeyValue(NamedTuple):
     is_from_flax: bool = False
 
 
-def sources_of_keys(cells: Cells, users: Iterable[Cell]) -> set[Cell]:
-    """`users`, and the cells that their keys are made from."""
-    found = set(users)
-    for cell in reversed(cells.all):
-        if cell in found:
-            found.update(wire.cell for wire in cell.wires if may_make_keys(type_of(wire)))
-    return found
-
-
 def may_make_keys(own: ArrayType) -> bool:
     return own.dtype.startswith(("key", "u", "i", "bool")) and not own.own_name
 
@@ -65,7 +56,7 @@ class KeyValues:
         self._values: dict[Source, KeyValue] = {}
         self._starts: dict[Hashable, int] = {}
         for cell in cells:
-            operands = [self.of(Source(wire.cell, wire.result)) for wire in cell.wires] if not cell.bodies else []
+            operands = [self.of(wire.source) for wire in cell.wires] if not cell.bodies else []
             for result, own in enumerate(cell.node.types):
                 if may_make_keys(own) and (value := self._derived(cell, result, operands)) is not None:
                     self._values[Source(cell, result)] = value

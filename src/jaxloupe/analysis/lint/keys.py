@@ -7,10 +7,12 @@ import itertools
 from collections.abc import Iterator
 
 from jaxloupe.analysis.lint.context import Surroundings, call_of, is_called_by_user
-from jaxloupe.analysis.lint.key_values import KeyValue, KeyValues, may_make_keys, sources_of_keys
+from jaxloupe.analysis.lint.flow import type_of
+from jaxloupe.analysis.lint.key_values import KeyValue, KeyValues, may_make_keys
+from jaxloupe.analysis.liveness import with_all_they_read
 from jaxloupe.capture.frames import is_in_packages
 from jaxloupe.core import traits
-from jaxloupe.core.cells import Cell, Cells, Source, callers_of
+from jaxloupe.core.cells import Cell, Cells, callers_of
 
 _SPLIT = "random_split"
 _LAYERS_AND_WRAPPERS = ("beartype", "distrax", "equinox", "flax", "haiku", "jaxtyping", "typeguard")
@@ -23,16 +25,17 @@ def reused_keys(cells: Cells, around: Surroundings) -> Iterator[tuple[str, str]]
     draws = [cell for cell in cells.all if cell.node.op in traits.DRAWS]
     if not draws and all(cell.node.op != _SPLIT for cell in cells.all):
         return
-    outputs = [cell for cell in cells.top if cell.node.kind == "output" and may_make_keys(cell.node.types[0])]
+    outputs = [cell for cell in cells.outputs if may_make_keys(cell.node.types[0])]
     # Layers split a key whether or not they need one, which is harmless if nothing comes of it.
-    needed = sorted(sources_of_keys(cells, draws + outputs), key=lambda cell: cell.index)
+    sources = with_all_they_read(draws + outputs, lambda wire: may_make_keys(type_of(wire)))
+    needed = sorted(sources, key=lambda cell: cell.index)
     values = KeyValues(needed, around)
     last_uses: dict[int, Cell] = {}
     findings: dict[str, str] = {}
     for use in needed:
         if not _is_use(use, around):
             continue
-        key = values.of(Source(use.wires[0].cell, use.wires[0].result))
+        key = values.of(use.wires[0].source)
         numbers = key.numbers.ravel().tolist()
         # A use that excludes the last one excludes all that the last one did.
         earlier = dict.fromkeys(filter(None, map(last_uses.get, numbers)))
@@ -65,7 +68,7 @@ def _may_reuse_on_purpose(file: str) -> bool:
 
 def _is_one_sampler(first: Cell, second: Cell) -> bool:
     """Some functions of `jax.random` try several methods with one key. An inlined one leaves a loop for each."""
-    if list(map(id, first.origin.frames)) != list(map(id, second.origin.frames)):
+    if first.origin.call_site != second.origin.call_site:
         return False
     one, other = _outermost_in_jax(first), _outermost_in_jax(second)
     are_loops = one.node.op == other.node.op == "while"

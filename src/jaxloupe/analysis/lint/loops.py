@@ -86,8 +86,8 @@ def _sites(cells: Cells) -> list[_CallStack]:
             continue
         origin = cell.origin
         if origin not in known:
-            frames = origin.frames
-            known[origin] = sites.setdefault((origin.backward, *map(id, frames)), _CallStack(frames, origin.backward))
+            site = _CallStack(origin.frames, origin.backward)
+            known[origin] = sites.setdefault((origin.backward, origin.call_site), site)
             known[origin].note_modules(origin)
         types = known[origin].types
         if cell.node.op not in types:

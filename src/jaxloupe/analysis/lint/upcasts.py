@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from jaxloupe.analysis.lint.context import call_of
+from jaxloupe.analysis.lint.context import call_of, is_called_by_user
 from jaxloupe.core import traits
 from jaxloupe.core.array_type import NO_DATA, ArrayType
 from jaxloupe.core.cells import Cell, Cells
@@ -56,9 +56,7 @@ def _promotion(cell: Cell, widened: set[Cell]) -> str | None:
         elif given.bits and (before := _converted_for(cell, wire.cell)):
             narrow.append(before)
     wide += [f"a value of dtype {shape.dtype}" for shape in narrow if shape.dtype != narrow[0].dtype]
-    frames = cell.origin.frames
-    is_users_own = bool(frames) and frames[-1].is_user
-    if not (narrow and wide and (is_users_own or cell.node.op == "dot_general") and _stays_wide(cell)):
+    if not (narrow and wide and (is_called_by_user(cell) or cell.node.op == "dot_general") and _stays_wide(cell)):
         return None
     return (
         f"{narrow[0]} is promoted to {result.dtype} because"

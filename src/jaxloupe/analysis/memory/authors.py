@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from jaxloupe.core import traits
-from jaxloupe.core.cells import Cell, cells_of, last_operation
+from jaxloupe.core.cells import Cell, callers_of, cells_of, last_operation
 from jaxloupe.core.graph import Node, Operand, Port, Region, regions
 from jaxloupe.core.origin import NOWHERE
 
@@ -32,7 +32,7 @@ class Authors:
         self._regions = {node: region for region in regions(main) for node in region.nodes}
         self._numbers = {r.nodes[i]: number for r in regions(main) for number, i in enumerate(r.inputs)}
         self._loops = _loops_of_users(cells)
-        self._loop_sites = set(map(_call_site, self._loops)) - {()}
+        self._loop_sites = {loop.origin.call_site for loop in self._loops} - {()}
         self._fillers: dict[_Array, _Array] = {}
         """For a blank array that a loop starts from, that loop's result."""
         for loop in (cell for cell in cells if cell.node.op == "while" and cell.bodies):
@@ -66,9 +66,9 @@ class Authors:
             return False
         if cell.node.params.get("by_scan"):
             return True
-        around = [caller for caller in _callers(cell) if caller.node.op in traits.CONTROL_FLOW]
+        around = [caller for caller in callers_of(cell) if caller.node.op in traits.CONTROL_FLOW]
         if self._loops.isdisjoint(around):  # The trips that unrolling leaves over are joined on outside.
-            return _call_site(cell) in self._loop_sites
+            return cell.origin.call_site in self._loop_sites
         if around[0].node.op == "while" and around[0] not in self._loops:
             return False
         frames = cell.origin.frames
@@ -140,17 +140,6 @@ def _loops_of_users(cells: Iterable[Cell]) -> set[Cell]:
         loop
         for cell in cells
         if cell.caller and (frames := cell.origin.frames)
-        for loop in _callers(cell)
+        for loop in callers_of(cell)
         if loop.node.op == "while" and frames != loop.origin.frames[: len(frames)]
     }
-
-
-def _call_site(cell: Cell) -> tuple[int, ...]:
-    """Frames go by identity, which tells two calls on one line apart."""
-    return tuple(map(id, cell.origin.frames))
-
-
-def _callers(cell: Cell) -> Iterator[Cell]:
-    while cell.caller:
-        cell = cell.caller
-        yield cell

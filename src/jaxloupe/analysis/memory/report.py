@@ -11,9 +11,8 @@ from jaxloupe.analysis.memory.assigned import assigned_peak
 from jaxloupe.analysis.memory.authors import Authors
 from jaxloupe.analysis.memory.buffers import Buffer, Peak, size_of
 from jaxloupe.analysis.memory.estimate import estimated_peak
-from jaxloupe.core.cells import Cell
 from jaxloupe.core.columns import Look, TableColumn
-from jaxloupe.core.figures import By, cells_by
+from jaxloupe.core.figures import By, items_by
 from jaxloupe.core.graph import Region, regions
 from jaxloupe.core.table import Table
 from jaxloupe.core.units import bytes_text
@@ -65,12 +64,9 @@ def memory_table(optimized: Optimized, by: By, detail: bool) -> Table[MemoryRow]
 
 
 def _groups(main: Region, peak: Peak, by: By, detail: bool) -> Iterator[tuple[str, list[Buffer]]]:
-    authors, held = Authors(main), dict[Cell, list[Buffer]]()
-    for buffer in peak.temporaries:
-        if buffer.cell and buffer.bytes:
-            held.setdefault(authors.of(buffer.cell, buffer.part), []).append(buffer)
-    for name, cells in cells_by(by, held).items():
-        yield name, [buffer for cell in cells for buffer in held[cell]]
+    authors = Authors(main)
+    made = {buffer: authors.of(buffer.cell, buffer.part) for buffer in peak.temporaries if buffer.cell and buffer.bytes}
+    yield from items_by(by, made, made.__getitem__).items()
     if detail:
         yield from ((f"(arguments) {name}", own) for name, own in argument_groups(peak.arguments).items())
     else:

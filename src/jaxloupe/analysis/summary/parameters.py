@@ -14,6 +14,7 @@ from jaxloupe.analysis.liveness import live_cells, with_all_they_read
 from jaxloupe.analysis.summary.tree import Branch
 from jaxloupe.capture.capture import Capture
 from jaxloupe.core.cells import Cell, Cells
+from jaxloupe.core.grouping import grouped
 from jaxloupe.core.origin import ModuleRef, Origin, Path, Shape, Weight
 
 COMPUTED = "Some layers' weights are computed in the program, so the parameters of those that share a name count once."
@@ -33,8 +34,8 @@ class ParameterCounts:
 
     def __init__(self, capture: Capture, cells: Cells, root: Branch) -> None:
         self._capture, self._cells, self._root = capture, cells, root
-        inputs = [cell for cell in cells.top if cell.node.kind == "input"]
-        self._inputs = dict(zip(map(capture.origins.anchor, opened(capture.traced.jaxpr).invars), inputs, strict=True))
+        anchors = map(capture.origins.anchor, opened(capture.traced.jaxpr).invars)
+        self._inputs = dict(zip(anchors, cells.inputs, strict=True))
         # A layer that is called from several places has its parameters at the first.
         self._called = {branch.name: branch for branch in reversed(list(root.walk())) if branch.kind}
         calls = [call for branch in root.walk() for call in branch.calls.values()]
@@ -43,9 +44,7 @@ class ParameterCounts:
             for ref, origin in calls
             for path, weight in ref.seen.weights.items()
         ]
-        self._by_place: dict[str, list[_Held]] = {}
-        for held in self._held:
-            self._by_place.setdefault("".join(held.place), []).append(held)
+        self._by_place = grouped(self._held, lambda held: "".join(held.place))
         self.is_exact = True
 
     def counts(self) -> Iterator[tuple[Branch, int]]:
@@ -99,7 +98,7 @@ class ParameterCounts:
     def _forward(self) -> set[Cell]:
         """What the first forward pass reads. Without a gradient, that is the whole program."""
         found = {cell for cell in self._cells.all if cell.origin.passes and cell.last_backward < 0}
-        return with_all_they_read(found, self._cells) or live_cells(self._cells)
+        return with_all_they_read(found) or live_cells(self._cells)
 
     def stacked(self, branch: Branch) -> int:
         """How many instances its parameters are of: more than one if it runs under `scan` or `vmap` over them."""

@@ -63,12 +63,12 @@ class CallTree:
     def nearest_branch(self, origin: Origin) -> Branch:
         """For an operation of another stage, which must not add a layer that only one of several repeats has."""
         branch = self.root
-        for ref in _modules(origin):
+        for ref in origin.modules:
             branch = branch.children.get(ref.path, branch)
         return self._chain(origin)[-1] if branch is self.root else branch
 
     def _grown(self, origin: Origin) -> list[Branch]:
-        chain, modules = [self.root], _modules(origin)
+        chain, modules = [self.root], origin.modules
         for ref in modules:
             if (path := ref.path) != chain[-1].name or not chain[-1].kind:
                 chain.append(chain[-1].child(path, ref.class_name))
@@ -76,10 +76,6 @@ class CallTree:
         for name in () if modules else _functions(origin):
             chain.append(chain[-1].child(name))
         return chain
-
-
-def _modules(origin: Origin) -> list[ModuleRef]:
-    return [step for step in origin.steps if type(step) is ModuleRef]
 
 
 def _functions(origin: Origin) -> list[str]:

@@ -7,14 +7,13 @@ from collections.abc import Hashable, Mapping
 
 from jaxloupe.analysis.cost.nodes import Cost
 from jaxloupe.core.cells import Cell
+from jaxloupe.core.grouping import grouped
 from jaxloupe.core.origin import ModuleRef, Origin
 
 
 def on_jaxpr(seconds: Mapping[Cell, float], costs: Mapping[Cell, Cost]) -> dict[Cell, float]:
     """Each operation's time goes to the equations that have its call stack, or as much of it as any has."""
-    equations: dict[Hashable, list[Cell]] = {}
-    for cell in costs:
-        equations.setdefault((_stack(cell.origin), cell.origin.backward), []).append(cell)
+    equations = grouped(costs, lambda cell: (_stack(cell.origin), cell.origin.backward))
 
     @functools.cache
     def alike(stack: tuple[Hashable, ...], backward: bool, op: str) -> list[tuple[Cell, float]]:

@@ -17,6 +17,7 @@ from jaxloupe.analysis.timing.parts import parts_of
 from jaxloupe.core import traits
 from jaxloupe.core.cells import Cell, callers_of, cells_of
 from jaxloupe.core.graph import Region
+from jaxloupe.core.grouping import grouped
 from jaxloupe.core.units import seconds_text, share_text
 from jaxloupe.run.trace_events import Event
 
@@ -84,19 +85,15 @@ def runs_in(events: Sequence[Event], graph: Region, platform: str) -> list[Run]:
         numbers: Sequence[object] = [event.run for event in events]
     else:
         numbers = _run_numbers(events, _Kernels(graph, platform))
-    runs: dict[object, list[Event]] = {}
-    for number, event in zip(numbers, events, strict=True):
-        runs.setdefault(number, []).append(event)
-    return [Run(own, max(e.end for e in own) - min(e.start for e in own)) for own in runs.values()]
+    runs = ([events[i] for i in own] for own in grouped(range(len(events)), numbers.__getitem__).values())
+    return [Run(own, max(e.end for e in own) - min(e.start for e in own)) for own in runs]
 
 
 def _run_numbers(events: Sequence[Event], kernels: _Kernels) -> list[int]:
     """A GPU does not number its runs, so each device's are counted by the first kernel that a run launches once."""
     numbers = [0] * len(events)
-    by_device: dict[str, list[int]] = {}
-    for position in sorted(range(len(events)), key=lambda position: events[position].start):
-        by_device.setdefault(events[position].device, []).append(position)
-    for positions in by_device.values():
+    in_order = sorted(range(len(events)), key=lambda position: events[position].start)
+    for positions in grouped(in_order, lambda position: events[position].device).values():
         keys = [(events[position].instruction, events[position].name) for position in positions]
         counts = Counter(
             key for key, position in zip(keys, positions, strict=True) if kernels.runs_once(events[position])
@@ -164,9 +161,8 @@ def times_of(graph: Region, platform: str, runs: Sequence[Run], seconds: float |
 
 def _typical(runs: Sequence[Run]) -> Iterator[tuple[Run, float]]:
     """Of the runs that launch the same kernels, the middle half, which nothing disturbed. Their weights add up to 1."""
-    kinds: dict[object, list[Run]] = {}
-    for run in sorted(runs, key=lambda run: run.seconds):
-        kinds.setdefault(frozenset(Counter(event.instruction for event in run.events).items()), []).append(run)
+    by_speed = sorted(runs, key=lambda run: run.seconds)
+    kinds = grouped(by_speed, lambda run: frozenset(Counter(event.instruction for event in run.events).items()))
     for alike in kinds.values():
         quarter = (len(alike) + 1) // 4
         middle = alike[quarter : len(alike) - quarter]

@@ -12,6 +12,7 @@ import numpy as np
 from jaxloupe.analysis.values.taps import Taps
 from jaxloupe.capture.marks import Hole, LineMark, ReturnMark
 from jaxloupe.core.cells import Cell, callers_of
+from jaxloupe.core.grouping import grouped
 from jaxloupe.core.origin import Frame, Step
 
 
@@ -61,10 +62,8 @@ def module_outputs(taps: Taps) -> list[Kept]:
 
 
 def function_outputs(name: str, is_wanted: Callable[[Frame], bool], taps: Taps) -> list[Kept]:
-    cells: dict[object, list[Cell]] = {}
-    for cell in taps.markers:
-        if cell.node.params["role"] == "value":
-            cells.setdefault(cell.node.params["mark"], []).append(cell)
+    values = (cell for cell in taps.markers if cell.node.params["role"] == "value")
+    cells = grouped(values, lambda cell: cell.node.params["mark"])
     found = []
     for call in dict.fromkeys(call for mark in cells if isinstance(mark, LineMark) for call in mark.returned_from):
         if is_wanted(call.frame):

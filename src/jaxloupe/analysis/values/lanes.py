@@ -13,7 +13,7 @@ from jaxloupe.core.cells import Cell, callers_of
 
 def in_idle_lanes(markers: Iterable[Cell], jaxpr: jaxprs.AnyJaxpr) -> list[Cell]:
     batched = [cell for cell in markers if cell.node.params["batch_axes"]]
-    eqns = [eqn for body in jaxprs.nested(jaxpr) for eqn in body.jaxpr.eqns] if batched else []
+    eqns = list(jaxprs.equations_in(jaxpr)) if batched else []
     # What is left of a `cond` with a batched index is its branches' equations, and a `select_n` for each result.
     dissolved = {tag for eqn in eqns if eqn.primitive.name == "select_n" for tag in _cond_tags(eqn)}
     idling = {id(eqn) for eqn in eqns if _has_batched_test(eqn) or (dissolved and dissolved & _cond_tags(eqn))}

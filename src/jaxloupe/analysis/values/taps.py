@@ -16,7 +16,7 @@ from jaxloupe.core import traits
 from jaxloupe.core.array_type import ArrayType
 from jaxloupe.core.cells import Cell, callers_of, cells_of
 from jaxloupe.core.figures import function_name
-from jaxloupe.core.origin import ModuleRef, Scope
+from jaxloupe.core.origin import Scope
 from jaxloupe.stages.jaxpr.graph import jaxpr_graph
 
 By = Literal["module", "line", "function"]
@@ -99,7 +99,7 @@ class Taps:
                 number = visits.setdefault(
                     (cell.caller, id(visit), backward, met[cell.caller, mark, backward]), len(visits)
                 )
-                classes = tuple(step.class_name for step in cell.origin.steps if type(step) is ModuleRef)
+                classes = tuple(step.class_name for step in cell.origin.modules)
                 found.append(Tap(name, backward, cell.node.types[0], cell.index, self.loops_of(cell), number, classes))
         return found
 

@@ -18,6 +18,7 @@ from jaxloupe.analysis.values import statistics
 from jaxloupe.analysis.values.taps import Taps
 from jaxloupe.core import traits
 from jaxloupe.core.cells import Cell, callers_of
+from jaxloupe.core.grouping import grouped
 from jaxloupe.run.interpreter import Interpreter
 
 
@@ -53,11 +54,8 @@ class Plan:
 
 def packed(vectors: dict[int, Any]) -> dict[tuple[int, ...], Any]:
     """One array for each type, by the places of its rows, since every result of a program takes time."""
-    by_type: dict[object, dict[int, Any]] = {}
-    for place, vector in vectors.items():
-        by_type.setdefault(jax.typeof(vector), {})[place] = vector
     stacks = {}
-    for own in by_type.values():
+    for own in map(dict, grouped(vectors.items(), lambda item: jax.typeof(item[1])).values()):
         # In the order in which they were measured, XLA joins whole batches, which compiles faster.
         distinct, places = {id(vector): vector for vector in own.values()}, tuple(sorted(own))
         rows = {key: row for row, key in enumerate(distinct)}
@@ -264,11 +262,9 @@ def _after_trip(totals: dict[int, Any], vectors: dict[int, Any], trip: Any) -> d
 
 def _behind_barriers(values: Sequence[Any]) -> list[Any]:
     """One barrier would make all vary over the devices as any of them does."""
-    found, alike = list(values), dict[object, list[int]]()
-    for place, aval in enumerate(map(jax.typeof, values)):
-        if isinstance(aval, jax.core.ShapedArray):
-            alike.setdefault(equations.varying_axes(aval), []).append(place)
-    for places in alike.values():
+    found, types = list(values), list(map(jax.typeof, values))
+    arrays = (place for place, aval in enumerate(types) if isinstance(aval, jax.core.ShapedArray))
+    for places in grouped(arrays, lambda place: equations.varying_axes(types[place])).values():
         for place, value in zip(places, lax.optimization_barrier([values[place] for place in places]), strict=True):
             found[place] = value
     return found

@@ -10,6 +10,7 @@ from typing import Any
 
 from jaxloupe.core.cells import Cell
 from jaxloupe.core.graph import Node, Operand, Region
+from jaxloupe.core.grouping import Numbered
 from jaxloupe.core.origin import Frame, ModuleRef, Origin, Step
 from jaxloupe.core.text import printable
 from jaxloupe.draw import style
@@ -29,16 +30,6 @@ _MAX_TYPES = 40
 
 AS_DRAWN = "as drawn"
 """The name of a shading that the script cannot work out, and so gets for each view."""
-
-
-class Numbered:
-    """Distinct rows, each known by its position."""
-
-    def __init__(self) -> None:
-        self.rows: dict[Hashable, int] = {}
-
-    def __call__(self, row: Hashable) -> int:
-        return self.rows.setdefault(row, len(self.rows))
 
 
 def _text(text: str) -> str:

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from jaxloupe.core.cells import Cell, callers_of
-from jaxloupe.core.origin import ModuleRef, Origin, Scope
+from jaxloupe.core.grouping import grouped
+from jaxloupe.core.origin import Origin, Scope
 from jaxloupe.draw.folding.box import Box
 from jaxloupe.draw.folding.names import merged_path, pieces, without_numbers
-from jaxloupe.draw.folding.repeats import grouped
 from jaxloupe.draw.folding.tree import Tree
 
 _Within = tuple[int, ...]
@@ -109,11 +109,7 @@ def _namer(box: Box, cells: list[Cell]) -> Callable[[Origin], str]:
     if box.kind == "module":
         paths = set(box.paths)
 
-        def path(origin: Origin) -> str:
-            own = (step.path for step in reversed(origin.steps) if type(step) is ModuleRef)
-            return next((name for name in own if name in paths), "")
-
-        return path
+        return lambda origin: next((step.path for step in reversed(origin.modules) if step.path in paths), "")
     scopes = {o: [s.name for s in o.steps if type(s) is Scope] for o in (cell.origin for cell in cells)}
     for depth, names in enumerate(zip(*scopes.values(), strict=False)):
         if merged_path(names) == box.title:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from jaxloupe.core.cells import Cell
+from jaxloupe.core.grouping import grouped
 from jaxloupe.draw.folding.box import Box, at_most
 from jaxloupe.draw.folding.names import merged_path, pieces, without_numbers
-from jaxloupe.draw.folding.repeats import alike_names, grouped
+from jaxloupe.draw.folding.repeats import alike_names
 
 _Named = tuple[tuple[str, ...], Cell]
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, TypeVar
@@ -92,18 +91,6 @@ class Box:
 
     def cells(self) -> Iterator[Cell]:
         return itertools.chain.from_iterable(box.own for box in self.boxes())
-
-
-def once(question: Callable[[Box], T]) -> Callable[[Box], T]:
-    """For questions that go through a whole box, since a box is in many views."""
-
-    @functools.wraps(question)
-    def remembered(box: Box) -> T:
-        if question not in box.memo:
-            box.memo[question] = question(box)
-        return box.memo[question]
-
-    return remembered
 
 
 def with_ancestors(items: Iterable[T | None], parent_of: Callable[[T], T | None]) -> set[T]:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 
-from jaxloupe.core.graph import Node
+from jaxloupe.core.graph import Node, once
 from jaxloupe.core.units import count_text
 from jaxloupe.draw import style
 from jaxloupe.draw.folding.arrays import title_of
-from jaxloupe.draw.folding.box import NAMED, Box, Rank, once
+from jaxloupe.draw.folding.box import NAMED, Box, Rank
 from jaxloupe.draw.folding.names import function_name, is_noise, merged_path, without_numbers
 from jaxloupe.draw.folding.operations import has_fusion, telling_operations
 from jaxloupe.draw.labels import Line, shortened

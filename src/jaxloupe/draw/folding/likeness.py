@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from jaxloupe.core.cells import Cell
 from jaxloupe.core.graph import Node
+from jaxloupe.core.grouping import Numbered
 from jaxloupe.core.origin import ModuleRef, Origin, Scope
 from jaxloupe.draw.folding.names import called_name, without_numbers
 
@@ -27,12 +28,9 @@ class Likeness:
     def __init__(self, apart: Collection[Cell], loose: Collection[Cell]) -> None:
         """A cell of `apart` is only like another of them. Those of `loose` are no part of any form."""
         self._apart, self._loose = apart, loose
-        self._numbers: dict[Hashable, int] = {}
+        self._number = Numbered()
         self._place = functools.cache(self._place_of)
         self._details = functools.cache(self._details_of)
-
-    def _number(self, thing: Hashable) -> int:
-        return self._numbers.setdefault(thing, len(self._numbers))
 
     def with_bodies(self, cells: Iterable[Cell]) -> Iterator[Cell]:
         for cell in cells:

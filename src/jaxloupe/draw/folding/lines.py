@@ -5,9 +5,9 @@ from __future__ import annotations
 import bisect
 import itertools
 
+from jaxloupe.core.grouping import grouped
 from jaxloupe.core.origin import Frame
 from jaxloupe.draw.folding.box import Box
-from jaxloupe.draw.folding.repeats import grouped
 from jaxloupe.draw.style import is_quiet
 
 

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from jaxloupe.core.cells import Cell
+from jaxloupe.core.grouping import grouped
+from jaxloupe.core.order import in_order
 from jaxloupe.draw.folding.box import Box
-from jaxloupe.draw.folding.order import in_order
-from jaxloupe.draw.folding.repeats import grouped
 from jaxloupe.draw.folding.view import View, returning_edges
 
 _Edge = tuple[Box, Box]
@@ -92,7 +92,7 @@ def _without_implied(roles: dict[_Edge, Role]) -> list[_Edge]:
 
 def _role(tail: Box, head: Box, view: View, has_both_passes: bool) -> Role:
     if not tail.count:
-        is_parameter = view.parameters is not None and any(cell in view.parameters.all for cell in tail.own)
+        is_parameter = any(cell in view.tree.parameters.all for cell in tail.own)
         if is_parameter or tail.kind == "arrays" or tail.repeat > 1:
             return Role.ARRAYS
     if has_both_passes and tail.backward != head.backward:
@@ -106,11 +106,11 @@ def _outermost(box: Box, others: tuple[Box, ...], frames: _Frames) -> Box:
 
 def _ties(view: View) -> dict[_Edge, str]:
     """The edges from each parameter that several forward boxes read, with its name."""
-    if view.parameters is None or view.is_compiled:
+    if view.tree.cells.has_fusions:
         return {}
     readers = defaultdict[Cell, list[Box]](list)
     for box in view.shut():
-        for source in view.parameters.tied(box):
+        for source in view.tree.parameters.tied(box):
             readers[source].append(box)
     ties: dict[_Edge, str] = {}
     for source in sorted(readers, key=lambda cell: cell.index):

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections import defaultdict
 
+from jaxloupe.core.graph import once
 from jaxloupe.draw import style
-from jaxloupe.draw.folding.box import Box, once
+from jaxloupe.draw.folding.box import Box
 
 _SHORT_NAMES = {
     "add_any": "add",

@@ -26,7 +26,7 @@ class ParameterReads:
         self._layers: defaultdict[Cell, set[str]] = defaultdict(set)
         self._models: dict[Cell, tuple[str, ...]] = {}
         """Linen names the layers of two models of one class alike. The start of an argument's name tells them apart."""
-        self._is_compiled = any(cell.node.op == "fusion" for cell in cells.all)
+        self._is_compiled = cells.has_fusions
         for cell in cells.all:
             if cell.node.kind == "input" and cell.caller is None:
                 if "size" in cell.node.params:
@@ -38,14 +38,14 @@ class ParameterReads:
             elif sources and cell.count and not cell.origin.backward:
                 self._note(cell, sources)
         self.all = {source for sources in self._read_by.values() for source in sources}
-        for cell in cells.top:  # The layer may get a masked or normalized copy, which was made outside it.
-            if cell.node.kind == "input" and cell.node.params.get("is_parameter") and cell.users:
+        for cell in cells.inputs:  # The layer may get a masked or normalized copy, which was made outside it.
+            if cell.node.params.get("is_parameter") and cell.users:
                 for step in _STEP.finditer(cell.node.name):
                     if (path := cell.node.name[: step.start()]) in self._of_module:
                         self._of_module[path].add(cell)
 
     def _note(self, reader: Cell, sources: list[Cell]) -> None:
-        modules = [step for step in reader.origin.steps if type(step) is ModuleRef]
+        modules = reader.origin.modules
         for source in sources if modules else ():
             model = () if source.node.params["is_parameter"] else _linen_model(source, modules)
             if model is not None:

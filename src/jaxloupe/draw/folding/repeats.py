@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import bisect
 import dataclasses
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import TypeVar
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 from jaxloupe.core.cells import Cell
+from jaxloupe.core.grouping import grouped
+from jaxloupe.core.order import in_order, reached, strong_components, users_in
 from jaxloupe.draw.folding.likeness import Form, Likeness
 from jaxloupe.draw.folding.names import without_numbers
-from jaxloupe.draw.folding.order import in_order, reached, strong_components, users_in
-
-T = TypeVar("T")
-K = TypeVar("K", bound=Hashable)
 
 MANY = 8
 """From this many on, things share a box even if their names or sizes differ."""
@@ -38,13 +35,6 @@ class Instance:
 
 
 Family = list[Instance]
-
-
-def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
-    groups: dict[K, list[T]] = {}
-    for item in items:
-        groups.setdefault(key(item), []).append(item)
-    return groups
 
 
 def alike_names(names: Sequence[str], least: int = 3) -> list[list[str]]:

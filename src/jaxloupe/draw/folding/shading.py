@@ -12,9 +12,10 @@ from typing import NamedTuple, Protocol
 from jaxloupe.core.array_type import ArrayType
 from jaxloupe.core.cells import Cell, callers_of
 from jaxloupe.core.figures import Figures
+from jaxloupe.core.graph import once
 from jaxloupe.core.units import count_text
 from jaxloupe.draw import style
-from jaxloupe.draw.folding.box import Box, once
+from jaxloupe.draw.folding.box import Box
 from jaxloupe.draw.style import Paint
 
 _FAMILIES: list[str | tuple[str, ...]] = ["f32", "bf16", "f16", "f64", ("i", "s", "u"), ("bool", "pred"), "c", "f"]

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 
+from jaxloupe.core.grouping import grouped
 from jaxloupe.draw.folding.box import Box, Rank, at_most
-from jaxloupe.draw.folding.repeats import grouped
 from jaxloupe.draw.style import is_heavy
 
 _DOMINANT = 0.6

@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from typing import NamedTuple
 
 from jaxloupe.core.cells import Cell, Cells, callers_of
+from jaxloupe.core.grouping import grouped
 from jaxloupe.core.origin import Frame, ModuleRef, Scope
 from jaxloupe.draw.folding.arrays import array_boxes
 from jaxloupe.draw.folding.box import Box, Rank, at_most, with_ancestors
@@ -18,7 +19,7 @@ from jaxloupe.draw.folding.likeness import Likeness
 from jaxloupe.draw.folding.lines import bookkeeping_boxes, line_boxes, step_of
 from jaxloupe.draw.folding.names import function_name, merged_path, package_of
 from jaxloupe.draw.folding.parameters import ParameterReads
-from jaxloupe.draw.folding.repeats import Family, Instance, alike_names, families_of, grouped
+from jaxloupe.draw.folding.repeats import Family, Instance, alike_names, families_of
 from jaxloupe.draw.folding.sites import Site, by_pass, calls_in, sites_of
 from jaxloupe.draw.folding.tidy import tidy
 
@@ -55,8 +56,7 @@ class Tree:
         self._likeness = Likeness(with_ancestors(apart, lambda cell: cell.caller), self._hosts)
         self._twins: dict[Cell, list[Cell]] = {}
 
-        kinds = grouped(cells.top, lambda cell: cell.node.kind if cell.node.kind in ("input", "output") else "")
-        sites = self._sites(kinds.get("", ()))
+        sites = self._sites(cell for cell in cells.top if cell.node.kind not in ("input", "output"))
         start = _shared_start([site for site in sites if site.steps], cells.name)
         for site in sites:
             site.steps = site.steps or start
@@ -64,16 +64,15 @@ class Tree:
         if not whole:
             work = tidy(work, fanout)
         parts = [
-            Box("arrays", "inputs", self._arrays(kinds.get("input", []))),
+            Box("arrays", "inputs", self._arrays(cells.inputs)),
             Box("run", "", work),
-            Box("arrays", "outputs", self._arrays(kinds.get("output", []))),
+            Box("arrays", "outputs", self._arrays(cells.outputs)),
         ]
         boxes = [part.children[0] if len(part.children) == 1 else part for part in parts if part.children]
         self.root = Box("program", cells.name, boxes)
         self.parents = {child: box for box in self.root.boxes() for child in box.children}
         self.box_of = {cell: box for box in self.root.boxes() for cell in box.own}
         self.parameters = ParameterReads(cells)
-        self.is_compiled = any(cell.node.op == "fusion" for cell in cells.all)
         del self._likeness, self._twins
 
     def _arrays(self, cells: list[Cell]) -> list[Box]:

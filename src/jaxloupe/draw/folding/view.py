@@ -7,13 +7,12 @@ import functools
 from collections.abc import Collection, Iterator, Sequence
 
 from jaxloupe.core.cells import Cell, Wire
+from jaxloupe.core.grouping import grouped
+from jaxloupe.core.order import in_order, strong_components
 from jaxloupe.draw.folding.arrays import title_of
 from jaxloupe.draw.folding.box import Box, at_most, with_ancestors
 from jaxloupe.draw.folding.names import pieces, without_numbers
 from jaxloupe.draw.folding.opening import boxes_to_open
-from jaxloupe.draw.folding.order import in_order, strong_components
-from jaxloupe.draw.folding.parameters import ParameterReads
-from jaxloupe.draw.folding.repeats import grouped
 from jaxloupe.draw.folding.tree import Tree
 
 _MAX_NEIGHBOURS = 12
@@ -21,6 +20,7 @@ _MAX_NEIGHBOURS = 12
 
 @dataclasses.dataclass(eq=False)
 class View:
+    tree: Tree
     targets: list[Box]
     """What it is a view of."""
     opened: set[Box]
@@ -29,8 +29,6 @@ class View:
     """From producer to consumer, with the wires where the consumer is a single operation."""
     box_of: dict[Cell, Box] = dataclasses.field(default_factory=dict)
     """The node that each cell is in."""
-    parameters: ParameterReads | None = None
-    is_compiled: bool = False
 
     def shut(self) -> Iterator[Box]:
         """The boxes of the targets that are drawn as nodes."""
@@ -50,8 +48,7 @@ def view_of(tree: Tree, targets: Sequence[Box], budget: int, urgent: Collection[
     neighbours = list(dict.fromkeys(outside.values()))
     budget -= len(neighbours)
     targets = at_most(budget, targets)
-    view = View(targets, boxes_to_open(targets, budget, urgent), neighbours)
-    view.parameters, view.is_compiled = tree.parameters, tree.is_compiled
+    view = View(tree, targets, boxes_to_open(targets, budget, urgent), neighbours)
     _connect(view, outside)
     return view
 

@@ -101,8 +101,8 @@ class _Writer:
     def _count(self, box: Box) -> int:
         """Of parameters. A kernel may read those of any layer, so in a compiled program only modules have a count."""
         view = self._view
-        is_told = box.paths or (box.count and not view.is_compiled and box not in view.opened)
-        return view.parameters.count(box) if view.parameters and is_told else 0
+        is_told = box.paths or (box.count and not view.tree.cells.has_fusions and box not in view.opened)
+        return view.tree.parameters.count(box) if is_told else 0
 
     def _node(self, box: Box, lines: list[Line], paint: style.Paint, extra: str) -> None:
         self._names[box] = f"n{len(self._names)}"

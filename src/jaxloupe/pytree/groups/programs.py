@@ -34,7 +34,7 @@ def _spread(jaxpr: Jaxpr, inputs: Sequence[bool], calls: Collection[str], visit:
 
 
 def is_elementwise(jaxpr: Jaxpr) -> bool:
-    names = (eqn.primitive.name for body in jaxprs.nested(jaxpr) for eqn in body.jaxpr.eqns)
+    names = (eqn.primitive.name for eqn in jaxprs.equations_in(jaxpr))
     return all(name in _BY_BIN or name in _CALLS for name in names)
 
 

@@ -6,8 +6,9 @@ from collections.abc import Callable, Hashable, Iterator
 
 from jaxloupe._compat.stacks import GATHERS_TAKE_OPERANDS_STACK
 from jaxloupe.core import traits
-from jaxloupe.core.cells import Cell, Cells, cells_of
+from jaxloupe.core.cells import Cell, Cells, callers_of, cells_of
 from jaxloupe.core.graph import Region, regions
+from jaxloupe.core.grouping import grouped
 from jaxloupe.core.origin import NOWHERE
 
 # XLA folds a transpose or a cast into what follows it.
@@ -19,13 +20,11 @@ def charge_gathers_to_reshards(optimized: Region, jaxpr: Callable[[], Region]) -
     ops = (node.op for region in regions(optimized) for node in region.nodes)
     if not (GATHERS_TAKE_OPERANDS_STACK and any(map(_is_gather, ops))):
         return
-    reshards: dict[Hashable, list[tuple[Cell, Cell]]] = {}
-    for cell in filter(_is_reshard, cells_of(jaxpr()).all):
-        for source in _sources(cell):
-            reshards.setdefault(_key(source), []).append((source, cell))
+    pairs = ((source, cell) for cell in filter(_is_reshard, cells_of(jaxpr()).all) for source in _sources(cell))
+    reshards = grouped(pairs, lambda pair: _key(pair[0]))
     for gather in Cells(optimized).all if reshards else ():
-        if not _is_gather(gather.node.op) or _is_in_call(gather):
-            continue
+        if not _is_gather(gather.node.op) or any(caller.node.op == "call" for caller in callers_of(gather)):
+            continue  # In a call, origins are relative to that.
         # An argument has no origin to pass on.
         found = reshards.get(_key(gather if gather.node.origin is not NOWHERE else _first_source(gather)), [])
         users = set(map(_key, _users(gather, 1)))
@@ -46,19 +45,11 @@ def _is_reshard(cell: Cell) -> bool:
     )
 
 
-def _is_in_call(cell: Cell) -> bool:
-    """There origins are relative to the call."""
-    while cell.caller is not None and cell.node.op != "call":
-        cell = cell.caller
-    return cell.node.op == "call"
-
-
 def _key(cell: Cell) -> Hashable:
-    """The same in both stages. Frames go by identity, which tells two calls on one line apart."""
+    """The same in both stages."""
     if cell.node.kind in ("input", "output") and cell.caller is None:
         return cell.node.name
-    origin = cell.origin
-    return origin.backward, origin.module, *map(id, origin.frames)
+    return cell.origin.backward, cell.origin.module, cell.origin.call_site
 
 
 def _sources(cell: Cell) -> Iterator[Cell]:

@@ -3,10 +3,28 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Collection, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from typing import TypeVar
 
 T = TypeVar("T", bound=Hashable)
+
+
+def post_order(
+    starts: Iterable[T], used: Callable[[T], Iterable[T]], key: Callable[[T], Hashable] = lambda node: node
+) -> Iterator[T]:
+    """All that the starts lead to, once for each key, and after what it uses. No depth is too great."""
+    seen, path, pending = set[Hashable](), list[T](), [iter(starts)]
+    while pending:
+        for node in pending[-1]:
+            if (own := key(node)) not in seen:
+                seen.add(own)
+                path.append(node)
+                pending.append(iter(used(node)))
+                break
+        else:
+            pending.pop()
+            if path:
+                yield path.pop()
 
 
 def users_in(used: Mapping[T, Collection[T]]) -> dict[T, list[T]]:
@@ -52,16 +70,4 @@ def reached(starts: Iterable[T], *neighbours: Mapping[T, Collection[T]]) -> list
 
 def strong_components(used: Mapping[T, Collection[T]]) -> list[list[T]]:
     """The largest sets of nodes that all reach each other, by Kosaraju's algorithm."""
-    finished, seen = [], set[T]()
-    for start in used:
-        path = [] if start in seen else [(start, iter(used[start]))]
-        seen.add(start)
-        while path:
-            for other in path[-1][1]:
-                if other not in seen:
-                    seen.add(other)
-                    path.append((other, iter(used[other])))
-                    break
-            else:
-                finished.append(path.pop()[0])
-    return reached(reversed(finished), users_in(used))
+    return reached([*post_order(used, used.__getitem__)][::-1], users_in(used))
