@@ -8,7 +8,6 @@ from typing import Any
 from jaxloupe.capture.call import resolve_call
 from jaxloupe.capture.capture import capture_with_inputs
 from jaxloupe.core.collector import without_full_collections
-from jaxloupe.core.nesting import refusing_overflow
 from jaxloupe.draw.whole import Graph
 from jaxloupe.stages.stages import Stages
 
@@ -28,8 +27,7 @@ def dump_jaxpr(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
             f:f32[3] = add c e
           in (f,) }
     """
-    with refusing_overflow():
-        return Stages(capture_with_inputs(resolve_call(fun, args, kwargs))[0]).text("jaxpr")
+    return Stages(capture_with_inputs(resolve_call(fun, args, kwargs))[0]).text("jaxpr")
 
 
 def dump_hlo_graph(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
@@ -44,5 +42,5 @@ def dump_hlo_graph(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str
         >>> jl.write_graph(graph, "graph.gv").name
         'graph.gv'
     """
-    with refusing_overflow(), without_full_collections():
+    with without_full_collections():
         return Graph(Stages(capture_with_inputs(resolve_call(fun, args, kwargs))[0]).graph("hlo")).to_dot()

@@ -20,7 +20,7 @@ from jaxloupe.analysis.timing.times import Run, Times, launches_of, runs_in, tim
 from jaxloupe.capture.call import resolve_call
 from jaxloupe.capture.capture import capture_with_inputs
 from jaxloupe.core.cells import cells_of
-from jaxloupe.core.nesting import refusing_overflow, room_to_nest
+from jaxloupe.core.nesting import room_to_nest
 from jaxloupe.core.table import Table
 from jaxloupe.core.units import seconds_text
 from jaxloupe.draw.explorer.answers import Measure
@@ -143,8 +143,7 @@ def profile(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
         >>> measured.program.cost(by="primitive")[0].name, measured.time(by="primitive")[0].name
         ('dot_general', 'sort')
     """
-    with refusing_overflow():
-        (capture, values), trace_seconds = _timed(lambda: capture_with_inputs(resolve_call(fun, args, kwargs)))
+    (capture, values), trace_seconds = _timed(lambda: capture_with_inputs(resolve_call(fun, args, kwargs)))
     check_runnable("profile", capture, values)
     stages = Stages(capture)
     lower_seconds, (compiled, compile_seconds) = _timed(stages.lowered)[1], _timed(stages.compiled)

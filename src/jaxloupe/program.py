@@ -25,7 +25,7 @@ from jaxloupe.colors import ByEdit, Color, shading_for
 from jaxloupe.core.cells import cells_of
 from jaxloupe.core.collector import without_full_collections
 from jaxloupe.core.figures import By, check_by
-from jaxloupe.core.nesting import refusing_overflow, room_to_nest
+from jaxloupe.core.nesting import room_to_nest
 from jaxloupe.core.table import Table
 from jaxloupe.draw.folding.fit import Folder
 from jaxloupe.draw.folding.focus import focus_name
@@ -361,8 +361,7 @@ def trace(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Program:
         >>> program.held
         ('axis',)
     """
-    with refusing_overflow():
-        return Program(Stages(capture(fun, args, kwargs)))
+    return Program(Stages(capture(fun, args, kwargs)))
 
 
 def load_hlo(path: str | os.PathLike[str]) -> Program:

@@ -53,14 +53,11 @@ def test_abstract_types():
     assert arrays.abstract_row(jnp.ones((5, 3))) == jax.typeof(X)
 
 
-def test_varying_over_devices():
-    mesh = jax.sharding.Mesh(jax.devices()[:3], ("data",))
-
-    def local(part):
-        made = arrays.varying_like(jnp.zeros(1), [part])
-        assert jax.typeof(made) == jax.typeof(part) != jax.typeof(jnp.zeros(1))
-        return made
-
-    assert jax.eval_shape(jax.shard_map(local, mesh=mesh, in_specs=jax.P("data"), out_specs=jax.P("data")), X).size == 3
+def test_one_device():
     assert arrays.is_one_device(X.sharding)
-    assert not arrays.is_one_device(jax.NamedSharding(mesh, jax.P()))
+    assert not arrays.is_one_device(jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:3], ("data",)), jax.P()))
+
+
+def test_keys_become_their_words():
+    assert arrays.without_keys(jax.random.key(7)).tolist() == [0, 7]
+    assert arrays.without_keys(X) is X

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxloupe._compat import equations, jaxprs
+from jaxloupe._compat import equations, jaxprs, shardings
 
 X = jnp.ones(3)
 
@@ -22,7 +22,6 @@ def test_an_equation_runs_by_itself_and_tells_its_effects_and_passes():
     (cosine,) = [eqn for eqn in others if eqn.primitive.name == "cos"]
     assert equations.run(cosine, [jnp.zeros(())]) == [1]
     assert [equations.has_effects(eqn) for eqn in (printing, cosine)] == [True, False]
-    assert [equations.is_differentiated(eqn) for eqn in (printing, cosine)] == [False, True]
     assert equations.computing_parameters(printing)["fmt"] == "{}"
 
 
@@ -65,12 +64,6 @@ def test_refs_become_plain_values():
     assert equations.run_body(jaxprs.as_body(plain), [X])[0].tolist() == [5, 1, 1]
 
 
-def test_the_vmaps_around_an_equation_are_counted():
-    funs = jax.lax.sin, jax.vmap(jax.lax.sin), jax.vmap(jax.vmap(jax.lax.sin))
-    assert [equations.vmap_depth(eqns(fun, jnp.ones((2, 2)))[0]) for fun in funs] == [0, 1, 2]
-    assert equations.vmaps_in(eqns(funs[2], jnp.ones((2, 2)))[0].source_info.name_stack.stack[1:]) == 1
-
-
 def test_the_placements_of_the_outermost_jit():
     sharding = jax.NamedSharding(jax.sharding.Mesh(np.array(jax.devices()[:1]), ("x",)), jax.P())
     traced = jax.jit(lambda x: x + 1, out_shardings=sharding).trace(X)
@@ -81,7 +74,7 @@ def test_the_placements_of_the_outermost_jit():
 def test_the_axes_and_types_of_a_shard_map():
     def body(x):
         weak = equations.typed_as(x, jax.typeof(x).update(weak_type=True))
-        assert (jax.typeof(weak).weak_type, equations.varying_axes(jax.typeof(x))) == (True, {"j"})
+        assert (jax.typeof(weak).weak_type, shardings.varying_axes(jax.typeof(x))) == (True, {"j"})
         return x
 
     mesh = jax.sharding.Mesh(np.reshape(jax.devices()[:6], (2, 3)), ("i", "j"))

@@ -25,7 +25,7 @@ def test_which_operands_feed_which_body():
 
 def test_scan_operand_counts():
     (eqn,) = eqns(lambda a, b, xs: jax.lax.scan(lambda c, x: ((c[1] * a, c[0] + x), None), (b, b), xs), X[0], X[0], X)
-    assert jaxprs.scan_operand_counts(eqn.params) == (1, 2)
+    assert jaxprs.loop_operand_counts(eqn) == (1, 2)
 
 
 def test_jax_numpy_is_inlined_and_a_users_jit_is_not():
@@ -67,7 +67,7 @@ def test_evaluate_follows_the_wires():
         return [f"{eqn.primitive.name}({', '.join(operands)})"]
 
     body = jaxprs.as_body(jax.make_jaxpr(lambda x: jax.lax.sin(x) * 2.0)(1.0))
-    assert jaxprs.evaluate(body, ["x"], apply, lambda atom: str(float(jaxprs.literal_value(atom)))) == [
+    assert jaxprs.evaluate(body, ["x"], apply, lambda atom: str(float(jaxprs.data_of(atom.val)))) == [
         "mul(sin(x), 2.0)"
     ]
 
@@ -113,3 +113,8 @@ def test_a_comment_comes_back_with_its_line():
     comment = jaxprs.Comment(3, "a remark")
     copy = jaxprs.with_source_info(jax.make_jaxpr(jnp.sin)(X), lambda eqn: stacks.source_info(comment))
     assert [sources for line, sources in jaxprs.printed_with_sources(copy) if "sin" in line] == [[comment]]
+
+
+def test_equations_at_any_depth():
+    closed = jax.make_jaxpr(lambda x: jax.lax.cos(jax.jit(lambda y: jax.lax.sin(y))(x)))(X)
+    assert [eqn.primitive.name for eqn in jaxprs.equations_in(closed)] == ["sin", "jit", "cos"]

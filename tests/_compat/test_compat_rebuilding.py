@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxloupe._compat import equations, rebuilding
+from jaxloupe._compat import equations, rebuilding, shardings
 
 MESH = jax.sharding.Mesh(np.array(jax.devices()[:2]), ("data",))
 
@@ -12,8 +12,8 @@ def test_a_shard_map_with_another_body():
     (eqn,) = jax.make_jaxpr(spread)(jnp.ones(4)).eqns
 
     def body(x):
-        one = rebuilding.varying(jnp.ones(1), equations.manual_axes(eqn))
-        assert equations.varying_axes(jax.typeof(one)) == {"data"}
+        one = shardings.varying(jnp.ones(1), equations.manual_axes(eqn))
+        assert shardings.varying_axes(jax.typeof(one)) == {"data"}
         return [2 * x], one
 
     with rebuilding.context_of(eqn):

@@ -127,3 +127,12 @@ def test_the_frame_that_starts_a_body():
     assert not any(found)
     jax.make_jaxpr(lambda x: jax.jit(body)(x))(1.0)
     assert sum(found) == 2
+
+
+def test_the_vmaps_around_an_equation_are_counted():
+    funs = jax.lax.sin, jax.vmap(jax.lax.sin), jax.vmap(jax.vmap(jax.lax.sin))
+    assert [stacks.vmaps_in(stacks.source_of(eqns(fun, jnp.ones((2, 2)))[0])[1]) for fun in funs] == [0, 1, 2]
+
+
+def test_jax_has_a_function_that_runs_the_users_with_tracers():
+    assert any(hasattr(stacks.partial_eval, name) for name in stacks.TRACERS)

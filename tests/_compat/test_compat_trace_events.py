@@ -4,7 +4,8 @@ import jax
 import pytest
 
 from jaxloupe._compat import trace_events
-from jaxloupe._compat.trace_events import TRACERS, Listener, Phase, Work
+from jaxloupe._compat.stacks import TRACERS
+from jaxloupe._compat.trace_events import Listener, Phase, Work
 
 
 def test_only_real_work_is_heard():

@@ -12,7 +12,7 @@ from jax.sharding import AxisType
 from support import parsed, shown
 
 import jaxloupe as jl
-from jaxloupe._compat.shardings import argument_shardings, varying_axes
+from jaxloupe._compat.shardings import argument_shardings, differing_axes
 from jaxloupe.draw import style
 from jaxloupe.draw.layout import lay_out
 
@@ -119,7 +119,7 @@ def test_what_jax_knows_of_shardings():
     seen = []
     jax.eval_shape(
         jax.shard_map(
-            lambda x: seen.append(varying_axes(jax.typeof(x))), mesh=mesh, in_specs=jax.P("data"), out_specs=None
+            lambda x: seen.append(differing_axes(jax.typeof(x))), mesh=mesh, in_specs=jax.P("data"), out_specs=None
         ),
         w,
     )

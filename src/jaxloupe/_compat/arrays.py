@@ -66,10 +66,10 @@ def converted(array: Any, dtype: Any, weak_type: bool) -> Shaped[Array, "..."]:
     return lax._convert_element_type(array, dtype, weak_type, warn_on_complex_to_real_cast=False)
 
 
-def varying_like(array: Any, others: Sequence[Any]) -> Any:
-    """Inside `shard_map`, JAX takes a callback's result to be the same on every device."""
-    axes = frozenset().union(*(jax.typeof(other).mat.varying for other in others)) - jax.typeof(array).mat.varying
-    return jax.lax.pcast(array, tuple(sorted(axes, key=str)), to="varying") if axes else array
+def without_keys(array: Any) -> Any:
+    """An array of random keys as its words, which NumPy can hold. Anything else as it is."""
+    is_key = jax.dtypes.issubdtype(getattr(array, "dtype", float), jax.dtypes.prng_key)
+    return jax.random.key_data(array) if is_key else array
 
 
 def abstract(shape: tuple[int, ...], dtype: Any, weak_type: bool, like: Any = None) -> Any:

@@ -6,7 +6,6 @@ import contextlib
 import inspect
 import os
 import sys
-import traceback
 import weakref
 from collections.abc import Hashable, Iterator
 from types import FrameType
@@ -16,7 +15,9 @@ import jax
 
 from jaxloupe._compat import stacks
 from jaxloupe._compat.private import guarded, private_module
-from jaxloupe._compat.trace_events import TRACERS, Phase, Work, callers
+from jaxloupe._compat.stacks import TRACERS
+from jaxloupe._compat.trace_events import Phase, Work, callers
+from jaxloupe.core.functions import closure_of, frames_from
 
 config = private_module("jax._src.config")
 mesh = private_module("jax._src.mesh")
@@ -115,7 +116,7 @@ def _miss_in(frame: FrameType) -> CacheMiss | None:
 @guarded
 def calls_in_progress() -> list[CacheMiss]:
     """Those that this thread is tracing or compiling."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    frames = frames_from(sys._getframe(1))
     return [miss for own in frames if own.f_globals.get("__name__", "").startswith("jax.") and (miss := _miss_in(own))]
 
 
@@ -176,13 +177,8 @@ def parameters(primitive: Any) -> dict[str, Any]:
 
 def functions_in(wrapper: Any) -> list[Any]:
     """`fori_loop` and its kin trace a function of their own, which closes over the user's, perhaps weakly."""
-    if not inspect.isfunction(wrapper):
-        return []
-    found = []
-    for cell in wrapper.__closure__ or ():
-        with contextlib.suppress(ValueError):  # The variable has no value yet.
-            found.append(value() if isinstance(value := cell.cell_contents, weakref.ref) else value)
-    return list(filter(callable, found))
+    held = closure_of(wrapper).values() if inspect.isfunction(wrapper) else ()
+    return list(filter(callable, (value() if isinstance(value, weakref.ref) else value for value in held)))
 
 
 def settings(values: tuple[Any, ...] | None = None) -> dict[str, Any]:

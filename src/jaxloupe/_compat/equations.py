@@ -77,11 +77,6 @@ def manual_axes(eqn: JaxprEqn) -> tuple[str, ...]:
 
 
 @guarded
-def varying_axes(aval: Any) -> frozenset[str]:
-    return aval.mat.varying if hasattr(aval, "mat") else aval.vma
-
-
-@guarded
 def solver_of(eqn: JaxprEqn) -> SubJaxpr | None:
     """The body that a linear solve or a linear map runs. Lineax's has no Jaxpr until it is lowered."""
     positions = range(len(eqn.invars))
@@ -149,21 +144,6 @@ def whole_tracebacks() -> AbstractContextManager[None]:
 def has_effects(eqn: JaxprEqn) -> bool:
     """Naming a mapped axis is listed among them, but can be done in any order."""
     return bool(eqn.effects) and any(not isinstance(effect, core.NamedAxisEffect) for effect in eqn.effects)
-
-
-def is_differentiated(eqn: JaxprEqn) -> bool:
-    entries = eqn.source_info.name_stack.stack
-    return any(isinstance(e, source_info_util.Transform) and e.name in ("jvp", "transpose") for e in entries)
-
-
-def vmap_depth(eqn: JaxprEqn) -> int:
-    """How many vmaps it was traced under, within its own body."""
-    return vmaps_in(eqn.source_info.name_stack.stack)
-
-
-def vmaps_in(entries: Iterable[object]) -> int:
-    """Among entries of a name stack."""
-    return sum(isinstance(e, source_info_util.Transform) and e.name == "vmap" for e in entries)
 
 
 @guarded

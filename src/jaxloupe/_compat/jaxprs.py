@@ -11,7 +11,7 @@ import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 from jaxloupe._compat.private import guarded, private_module
-from jaxloupe._compat.shardings import varying_axes
+from jaxloupe._compat.shardings import differing_axes
 from jaxloupe.core import traits
 from jaxloupe.core.array_type import ArrayType
 from jaxloupe.core.order import post_order
@@ -151,20 +151,15 @@ def is_inlined_while_tracing(params: Mapping[str, Any]) -> bool:
 
 
 @guarded
-def scan_operand_counts(params: Mapping[str, Any]) -> tuple[int, int]:
-    """How many of a scan's operands are constants, and how many are carried. The rest are scanned over."""
+def loop_operand_counts(eqn: JaxprEqn) -> tuple[int, int]:
+    """How many of a loop's operands are constants, and how many are carried. The rest are scanned over."""
+    params = eqn.params
+    if eqn.primitive.name != "scan":
+        return params["cond_nconsts"] + params["body_nconsts"], len(eqn.outvars)
     if "ft_in" in params:
         consts, carry, _ = params["ft_in"].unpack()
         return len(consts), len(carry)
     return params["num_consts"], params["num_carry"]
-
-
-@guarded
-def loop_operand_counts(eqn: JaxprEqn) -> tuple[int, int]:
-    """Likewise, for a scan or a while loop."""
-    if eqn.primitive.name == "scan":
-        return scan_operand_counts(eqn.params)
-    return eqn.params["cond_nconsts"] + eqn.params["body_nconsts"], len(eqn.outvars)
 
 
 @guarded
@@ -205,12 +200,13 @@ def array_type(aval: Any) -> ArrayType:
         tuple(spec) if any(spec := aval.sharding.spec) else (),
         "host" if aval.memory_space == jax.memory.Space.Host else "device",
         mesh_axes=() if (mesh := aval.sharding.mesh).empty or mesh.auto_axes else tuple(map(str, mesh.axis_names)),
-        varying=() if mesh.empty else varying_axes(aval),
+        varying=() if mesh.empty else differing_axes(aval),
     )
 
 
-def literal_value(literal: Literal) -> Any:
-    return getattr(literal.val, "val", literal.val)
+def data_of(constant: Any) -> Any:
+    """JAX wraps NumPy's data to give it a weak type."""
+    return constant if isinstance(constant, jax.core.Tracer) else getattr(constant, "val", constant)
 
 
 def with_source_info(

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
 from jax.extend.core import JaxprEqn
 
 from jaxloupe._compat import cache_misses, equations, jaxprs
-from jaxloupe._compat.equations import varying_axes
 from jaxloupe._compat.private import guarded
 
 
@@ -35,11 +34,6 @@ def shard_mapped(eqn: JaxprEqn, body: Callable[..., Any], more_specs: Any) -> Ca
     return jax.shard_map(
         body, mesh=params["mesh"], axis_names=set(equations.manual_axes(eqn)), check_vma=params["check_vma"], **specs
     )
-
-
-def varying(array: Any, axes: Sequence[Any]) -> Any:
-    missing = tuple(axis for axis in axes if axis not in varying_axes(jax.typeof(array)))
-    return jax.lax.pcast(array, missing, to="varying") if missing else array
 
 
 @guarded

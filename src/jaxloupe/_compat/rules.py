@@ -10,6 +10,7 @@ from jax.extend.core import JaxprEqn
 
 from jaxloupe._compat.private import guarded, private_module
 from jaxloupe._compat.stacks import Tag
+from jaxloupe.core.functions import closure_of
 
 core = private_module("jax._src.core")
 linear_util = private_module("jax._src.linear_util")
@@ -37,5 +38,4 @@ def memory_of(value: object) -> dict[Any, Any] | None:
     """The traces that a holder has kept. Once that is emptied, it runs the rule again."""
     if not inspect.isfunction(value) or value.__code__.co_qualname != "_memoize.<locals>.memoized":
         return None
-    cell = dict(zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)).get("cells")
-    return cell.cell_contents if cell and value.__globals__["__name__"].startswith("jax.") else None
+    return closure_of(value).get("cells") if value.__globals__["__name__"].startswith("jax.") else None

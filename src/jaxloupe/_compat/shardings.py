@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -9,11 +10,21 @@ import jax
 from jaxloupe._compat.private import guarded
 
 
-def varying_axes(aval: Any) -> tuple[str, ...]:
-    """The mesh axes along which devices hold different values of one shape."""
-    manual = getattr(aval, "manual_axis_type", None)
-    axes = getattr(aval, "vma", ()) if manual is None else manual.varying | manual.unreduced
-    return tuple(sorted(map(str, {*axes, *aval.sharding.spec.unreduced})))
+@guarded
+def varying_axes(aval: Any) -> frozenset[str]:
+    return aval.mat.varying if hasattr(aval, "mat") else aval.vma
+
+
+def varying(array: Any, axes: Iterable[Any]) -> Any:
+    """Inside `shard_map`, the same array with a type that varies along these axes too."""
+    missing = tuple(axis for axis in axes if axis not in varying_axes(jax.typeof(array)))
+    return jax.lax.pcast(array, missing, to="varying") if missing else array
+
+
+def differing_axes(aval: Any) -> tuple[str, ...]:
+    """The mesh axes along which devices hold different values of one shape, partial sums included."""
+    unreduced = getattr(getattr(aval, "mat", None), "unreduced", ())
+    return tuple(sorted(map(str, {*varying_axes(aval), *unreduced, *aval.sharding.spec.unreduced})))
 
 
 @guarded

@@ -25,6 +25,8 @@ shard_map = private_module("jax._src.shard_map")
 source_info_util = private_module("jax._src.source_info_util")
 
 Traceback = Any
+TRACERS = ("trace_to_jaxpr", "trace_to_jaxpr_dynamic", "trace_to_jaxpr_nocache")
+"""The functions of JAX that run the user's with tracers."""
 
 # Without it a traceback runs on past the start of the body that is being traced.
 _HAS_TRACEBACK_SCOPE = jax.__version_info__ >= (0, 9, 1)
@@ -65,32 +67,35 @@ def differentiations(entries: Iterable[Any]) -> tuple[str, ...]:
     return tuple([own.name for own in entries if type(own) is transform and own.name in ("jvp", "transpose")])
 
 
+def vmaps_in(entries: Iterable[Any]) -> int:
+    return sum(type(own) is source_info_util.Transform and own.name == "vmap" for own in entries)
+
+
 def current_traceback() -> Traceback:
     """The traceback that an operation traced now would get."""
     return source_info_util.current().traceback
 
 
 @guarded
+def _raw_frames(traceback: Traceback | None) -> tuple[list[types.CodeType], list[int]]:
+    codes, offsets = ([], []) if traceback is None else traceback.raw_frames()
+    return codes if _HAS_TRACEBACK_SCOPE else [*itertools.takewhile(lambda c: not starts_a_body(c), codes)], offsets
+
+
 def code_positions(traceback: Traceback | None) -> Iterable[tuple[types.CodeType, int]]:
     """Each frame's code and bytecode offset, outermost first."""
-    if traceback is None:
-        return ()
-    codes, offsets = traceback.raw_frames()
-    if not _HAS_TRACEBACK_SCOPE:
-        codes = list(itertools.takewhile(lambda code: not starts_a_body(code), codes))
+    codes, offsets = _raw_frames(traceback)
     return zip(reversed(codes), reversed(offsets[: len(codes)]), strict=True)
 
 
-@guarded
 def codes_in(tracebacks: Iterable[Traceback | None]) -> Iterable[types.CodeType]:
     """Each once. By id, since hashing code goes through all of it."""
-    codes = [*itertools.chain.from_iterable(traceback.raw_frames()[0] for traceback in filter(None, tracebacks))]
+    codes = [*itertools.chain.from_iterable(_raw_frames(traceback)[0] for traceback in tracebacks)]
     return dict(zip(map(id, codes), codes, strict=True)).values()
 
 
 def starts_a_body(code: types.CodeType) -> bool:
-    names = "trace_to_jaxpr", "trace_to_jaxpr_dynamic", "trace_to_jaxpr_nocache"
-    return code.co_name in names and code.co_filename.endswith("partial_eval.py")
+    return code.co_name in TRACERS and code.co_filename.endswith("partial_eval.py")
 
 
 def line_number(code: types.CodeType, offset: int) -> int:
@@ -164,12 +169,11 @@ def with_body_watched(params: dict[str, Any], see: Callable[[tuple[Any, ...]], N
 
 def original_of(value: object) -> object:
     """Like `primal_of`, but it also looks through operations that only move, cast or slice an array."""
-    while True:
-        value = _innermost_tracer(value)
-        eqn = getattr(value, "parent", None) if isinstance(value, jax.core.Tracer) else None
-        if eqn is None or eqn.primitive.name not in _REARRANGING or len(eqn.outvars) != 1:
-            return primal_of(value)
-        value = eqn.in_tracers[0]
+    while (inner := _wrapped_by(value)) is not value:
+        eqn: Any = None if isinstance(inner, jax.core.Tracer) else getattr(value, "parent", None)
+        is_moved = eqn is not None and eqn.primitive.name in _REARRANGING and len(eqn.outvars) == 1
+        value = eqn.in_tracers[0] if is_moved else inner
+    return value
 
 
 def _wrapped_by(value: object) -> object:
@@ -179,12 +183,6 @@ def _wrapped_by(value: object) -> object:
             return object.__getattribute__(value, name)
         except AttributeError:
             continue
-    return value
-
-
-def _innermost_tracer(value: object) -> object:
-    while (inner := _wrapped_by(value)) is not value and isinstance(inner, jax.core.Tracer):
-        value = inner
     return value
 
 

@@ -19,11 +19,10 @@ import jax
 from jax.extend.linear_util import WrappedFun
 
 from jaxloupe._compat.private import private_module
+from jaxloupe._compat.stacks import TRACERS
+from jaxloupe.core.functions import frames_from
 
 source_info_util = private_module("jax._src.source_info_util")
-
-TRACERS = frozenset({"trace_to_jaxpr", "trace_to_jaxpr_nocache", "trace_to_jaxpr_dynamic"})
-"""The functions of JAX that run the user's with tracers."""
 
 
 class Phase(enum.IntEnum):
@@ -137,14 +136,9 @@ class _Timed:
 
 
 def callers(work: Work) -> Iterator[FrameType]:
-    frame = work.frame.f_back
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
+    return frames_from(work.frame.f_back)
 
 
 def is_nested(work: Work) -> bool:
     """Whether it is part of another trace or lowering."""
-    return any(
-        (name := frame.f_code.co_name) in TRACERS or name == "_cached_lowering_to_hlo" for frame in callers(work)
-    )
+    return any(frame.f_code.co_name in (*TRACERS, "_cached_lowering_to_hlo") for frame in callers(work))

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxloupe._compat.arrays import varying_like
+from jaxloupe._compat import shardings
 from jaxloupe.backend.adapters import JAX, NUMPY
 from jaxloupe.backend.adapters.base import COMPLEX_DERIVATIVE, HostArray, refusing_second_derivative
 from jaxloupe.backend.batches import batch_shape
@@ -91,7 +91,9 @@ class HostCall:
         callback = _named(lambda *arrays: job.run(method, types, arrays), self._implementation.name)
         whole = jax.tree.map(lambda one: jax.ShapeDtypeStruct(self._batch + one.shape, one.dtype), types)
         results = jax.pure_callback(callback, whole, *arrays, vmap_method="broadcast_all")
-        return jax.tree.map(lambda result: varying_like(result, arrays), results)
+        # Inside `shard_map`, JAX takes a callback's result to be the same on every device.
+        axes = sorted({axis for array in arrays for axis in shardings.varying_axes(jax.typeof(array))}, key=str)
+        return jax.tree.map(lambda result: shardings.varying(result, axes), results)
 
 
 def _named(fun: Callable[..., Any], name: str) -> Callable[..., Any]:

@@ -9,11 +9,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 import equinox as eqx
-import jax
 
 from jaxloupe import frameworks
 from jaxloupe._compat.jits import JitSettings, jaxpr_of_jitted, jit_settings
 from jaxloupe.frameworks import nnx
+from jaxloupe.pytree.fields import is_leaf
 
 T = TypeVar("T")
 
@@ -94,16 +94,16 @@ def _unwrap(call: Call) -> bool:
         _enter_jit(call, settings)
         return True
     # What a jit closes over is constant, except that Equinox's traces the arrays in a pytree.
-    if call.jit and not (call.jit.library == "equinox" and _is_container(fun)):
+    if call.jit and (call.jit.library != "equinox" or is_leaf(fun)):
         return False
     if partial := frameworks.as_partial(fun):
         inner, args, kwargs = partial
-        if not (_is_container(fun) or _leads_to_model_or_jit(fun)):
+        if is_leaf(fun) and not _leads_to_model_or_jit(fun):
             return False
         call.fun = inner
         _bind(call, args, kwargs, bound=True)
         return True
-    if _is_container(fun) or isinstance(fun, frameworks.module_types()):
+    if not is_leaf(fun) or isinstance(fun, frameworks.module_types()):
         call.name = call.name or _name_of(fun)
         method = inspect.getattr_static(type(fun), "__call__")
         if not jit_settings(method):
@@ -117,10 +117,6 @@ def _unwrap(call: Call) -> bool:
 
 def _call_first(model: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     return model(*args, **kwargs)
-
-
-def _is_container(value: object) -> bool:
-    return not jax.tree_util.all_leaves([value])
 
 
 def _leads_to_model_or_jit(fun: object) -> bool:

@@ -10,7 +10,6 @@ from typing import Any
 import jax
 from jax.tree_util import SequenceKey
 
-from jaxloupe import frameworks
 from jaxloupe._compat import jits
 from jaxloupe._compat.jaxprs import definition_of, opened
 from jaxloupe._compat.lowering import LoweringConfig
@@ -18,7 +17,7 @@ from jaxloupe.capture.call import Call, Static, resolve_call
 from jaxloupe.capture.constants import digests_of_writable_constants
 from jaxloupe.capture.frames import frame_at, may_be_users
 from jaxloupe.capture.holding import PYTHON_NUMBERS, attempts, is_traceable
-from jaxloupe.capture.interception import call_method, record
+from jaxloupe.capture.interception import make_call, record
 from jaxloupe.capture.leaves import FlatTrees, Leaf
 from jaxloupe.capture.origins import OriginReader
 from jaxloupe.capture.outside_code import OutsideCode, read_outside_code
@@ -26,6 +25,7 @@ from jaxloupe.capture.packages import own_packages, users_definition
 from jaxloupe.capture.recorder import Recorder
 from jaxloupe.capture.shardings import ShardingPrefix, Slot
 from jaxloupe.core.collector import without_full_collections
+from jaxloupe.core.nesting import refusing_overflow
 from jaxloupe.core.origin import NO_LINE, Path, Shape
 from jaxloupe.frameworks import equinox, nnx
 
@@ -59,6 +59,7 @@ class Capture:
 
 
 @without_full_collections()
+@refusing_overflow()
 def capture(fun: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Capture:
     """For a program that may be compared later, when its callbacks and rules read other values."""
     captured = capture_with_inputs(resolve_call(fun, args, kwargs))[0]
@@ -67,6 +68,7 @@ def capture(fun: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Capture:
 
 
 @without_full_collections()
+@refusing_overflow()
 def capture_with_inputs(call: Call, new_recorder: Callable[[], Recorder] = Recorder) -> tuple[Capture, list[Any]]:
     """A capture keeps no argument's array alive, so whoever means to run it gets them beside it."""
     # To jax.jit and Equinox an NNX object is a plain pytree, and the program shown must be the one they run.
@@ -170,7 +172,8 @@ class _Attempt:
 
     def _parameters(self) -> dict[Path, Shape]:
         """Only a split of NNX's objects tells its `Param`s, and finds their ties."""
-        flat = _flattened(self._call, True) if nnx.node_types() and not self._split_nnx else self._flat
+        is_unsplit = any("nnx" in leaf.inside for leaf in self._flat.leaves)
+        flat = _flattened(self._call, True) if is_unsplit else self._flat
         return {equinox.without_wrapper_fields(own.path): own.value.shape for own in flat.leaves if own.is_parameter}
 
     def _is_donated(self, leaf: Leaf) -> bool:
@@ -192,19 +195,13 @@ class _Attempt:
 
     def _evaluate(self, arrays: Sequence[Any]) -> tuple[list[Any], ...]:
         call, tracers = self._call, iter(arrays)
-        values = [
-            next(tracers) if traced else leaf.value.value if isinstance(leaf.value, Static) else leaf.value
-            for leaf, traced in zip(self._flat.leaves, self._is_traced, strict=True)
-        ]
+        fixed = (value for _, value in self._fixed_leaves())
+        values = [next(tracers if traced else fixed) for traced in self._is_traced]
         trees, nnx_nodes = self._flat.rebuild(values)
         for argument, tree in zip(call.arguments, trees, strict=True):
             self.recorder.name_argument(argument.name, tree)
 
-        args, kwargs = call.split(trees)
-        is_method = bool(args) and call.arguments[0].bound and frameworks.is_method_of(args[0], call.fun)
-        result = call_method(call.fun, *args, **kwargs) if is_method else call.fun(*args, **kwargs)
-
-        result = nnx.with_traced_attributes_as_data(result)
+        result = nnx.with_traced_attributes_as_data(make_call(call, trees))
         results = list(filter(self._is_output, FlatTrees([(("result",), result)], split_nnx=self._split_nnx).leaves))
         groups: dict[Slot, list[Leaf]] = {slot: [] for slot in self._slots}
         for leaf in results:

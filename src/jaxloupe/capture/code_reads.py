@@ -13,7 +13,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jaxloupe.capture.user_code import is_users_class, is_users_module, names_in
+from jaxloupe.capture.user_code import is_users_class, is_users_module
+from jaxloupe.core.functions import names_in
 
 _ANY_KEYWORD = "**"
 _DOTS = ("LOAD_ATTR", "LOAD_METHOD")
@@ -74,7 +75,7 @@ def reads_of(
     fun: types.FunctionType, is_users: Callable[[str], bool], found: list[Names]
 ) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
     """What it closes over, and what it reads of globals, modules and the environment. It adds to `found`."""
-    code, names = fun.__code__, list(dict.fromkeys(names_in(fun.__code__)))
+    code, names = fun.__code__, names_in(fun.__code__)
     held = list(zip(code.co_freevars, (cell.cell_contents for cell in fun.__closure__ or ()), strict=True))
     read = [(name, fun.__globals__[name]) for name in names if name in fun.__globals__]
     direct = [value for _, value in (*read, *held)]

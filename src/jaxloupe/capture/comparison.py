@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
-from jaxloupe._compat import jaxprs, jits
+from jaxloupe._compat import arrays, jaxprs, jits
 from jaxloupe.core import traits
 
 
@@ -27,9 +27,8 @@ def differ(ours: jaxprs.AnyJaxpr, cached: jaxprs.AnyJaxpr, *, is_wrapped: bool) 
 
 def _contents(array: Any) -> Hashable:
     with contextlib.suppress(Exception):  # A tracer, a Ref, or an array that is deleted or on another host.
-        if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
-            array = jax.random.key_data(array)
-        return None if isinstance(array, jax.Ref) else hash(np.asarray(array).tobytes())
+        if hasattr(array, "dtype") and not isinstance(array, jax.Ref):
+            return hash(np.asarray(arrays.without_keys(array)).tobytes())
     return None
 
 
@@ -52,7 +51,7 @@ class _Digests:
             return [hash((operation, i)) for i in range(len(eqn.outvars))]
 
         def literal(atom: Literal) -> int:
-            return hash(self._value(jaxprs.literal_value(atom)))
+            return hash(self._value(jaxprs.data_of(atom.val)))
 
         inputs = [hash((i * by_position, jaxprs.array_type(var.aval).text)) for i, var in enumerate(body.jaxpr.invars)]
         constants = [hash(self._value(value)) for value in body.constants] or [0] * len(body.jaxpr.constvars)

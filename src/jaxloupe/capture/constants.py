@@ -20,7 +20,7 @@ def array_digest(array: Any) -> str:
 def digests_of_writable_constants(jaxpr: jaxprs.AnyJaxpr) -> dict[int, str]:
     """By id. JAX keeps only a view of a NumPy array, and its owner may write to it before the next trace."""
     constants = (constant for body in jaxprs.nested(jaxpr) for constant in body.constants)
-    held = {id(constant): getattr(constant, "val", constant) for constant in constants}
+    held = {id(constant): jaxprs.data_of(constant) for constant in constants}
     return {
         key: array_digest(data) for key, data in held.items() if isinstance(data, np.ndarray) and data.flags.writeable
     }

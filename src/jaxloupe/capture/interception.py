@@ -10,7 +10,7 @@ import contextlib
 import functools
 import inspect
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from jax.extend.core import Primitive, primitives
@@ -18,6 +18,7 @@ from jax.extend.core import Primitive, primitives
 from jaxloupe import frameworks
 from jaxloupe._compat import jaxprs, stacks
 from jaxloupe._compat.jits import jit_settings
+from jaxloupe.capture.call import Call
 from jaxloupe.capture.frames import may_be_users
 from jaxloupe.capture.jit_caches import tracing_context
 from jaxloupe.capture.patches import Patch, Patches
@@ -57,6 +58,12 @@ def run_inside(tag: ModuleTag, module: object, recorder: Recorder, job: Callable
                 return recorder.returned(result)
     finally:
         recorder.running.pop()
+
+
+def make_call(call: Call, values: Sequence[Any]) -> Any:
+    args, kwargs = call.split(values)
+    is_method = bool(args) and call.arguments[0].bound and frameworks.is_method_of(args[0], call.fun)
+    return call_method(call.fun, *args, **kwargs) if is_method else call.fun(*args, **kwargs)
 
 
 def call_method(method: Callable[..., Any], module: object, /, *args: Any, **kwargs: Any) -> Any:

@@ -7,7 +7,6 @@ context of our own, so a trace of the user's may differ from ours, and one of ou
 from __future__ import annotations
 
 import sys
-import traceback
 import warnings
 import weakref
 from collections.abc import Callable
@@ -19,6 +18,7 @@ from jaxloupe._compat.cache_context import cache_context
 from jaxloupe.capture.call import Call
 from jaxloupe.capture.comparison import differ
 from jaxloupe.capture.frames import installed_module, is_hidden, may_be_users
+from jaxloupe.core.functions import frames_from
 
 _cached_by_us_alone = weakref.WeakSet[Callable[..., Any]]()
 _generation = 0
@@ -59,7 +59,7 @@ class CacheCheck:
             # All that it calls is part of what JAX has cached.
             self._stale = {call.name: None} if differ(traced, cached, is_wrapped=call.jit.library != "jax") else {}
         if self._stale:
-            files = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe())]
+            files = [frame.f_code.co_filename for frame in frames_from(sys._getframe())]
             warnings.warn(
                 f"JAX has cached an earlier trace of {', '.join(self._stale)}, and would run that, which differs from"
                 " the program shown. A global, or a value that the function closes over, may have changed since."

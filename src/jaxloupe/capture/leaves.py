@@ -29,7 +29,7 @@ class Leaf:
     path: Path
     value: Any
     inside: frozenset[str] = frozenset()
-    """What is around it: `"equinox"` for a module, `"layer"` if that is no wrapper, `"state"` of NNX, `"optax"`."""
+    """What is around it: an `"equinox"` module, a `"layer"` if no wrapper, `"nnx"` or its `"state"`, `"optax"`."""
     nnx_entry: tuple[tuple[Any, ...], Any] | None = None
     """For NNX state: its path within the NNX object, and its Variable."""
 
@@ -60,7 +60,9 @@ def nnx_path_of(parts: Iterable[Any]) -> Path:
 def _roles(cls: type) -> set[str]:
     if issubclass(cls, equinox.Module):
         return {"equinox"} if equinox.is_wrapper(cls) else {"equinox", "layer"}
-    return {"state"} if nnx.is_state_type(cls) else {"optax"} if cls.__module__.startswith("optax.") else set()
+    if nnx.is_state_type(cls):
+        return {"state"}
+    return {"nnx"} if issubclass(cls, nnx.node_types()) else {"optax"} if cls.__module__.startswith("optax.") else set()
 
 
 def walk(root: Leaf, stop_at: tuple[type, ...]) -> tuple[list[Leaf], list[Leaf], Any]:

@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxloupe import frameworks
 from jaxloupe._compat import rebuilding
 from jaxloupe.capture.call import Call
 from jaxloupe.capture.capture import Capture, capture_with_inputs
-from jaxloupe.capture.interception import call_method
+from jaxloupe.capture.interception import make_call
 from jaxloupe.capture.marks import LineMarker, ModuleMarker
 from jaxloupe.capture.packages import own_packages
 from jaxloupe.frameworks import nnx_updates
@@ -40,10 +39,7 @@ def marked_call(call: Call, *, marks_lines: bool) -> Iterator[MarkedCall]:
         for argument, value in zip(call.arguments, values, strict=True):
             if crossing.has_nodes:
                 recorders[-1].name_argument(argument.name, value)
-        args, kwargs = call.split(values)
-        is_method = bool(args) and call.arguments[0].bound and frameworks.is_method_of(args[0], call.fun)
-        result = call_method(call.fun, *args, **kwargs) if is_method else call.fun(*args, **kwargs)
-        pairs, treedef = jax.tree.flatten_with_path(crossing.leaving(result))
+        pairs, treedef = jax.tree.flatten_with_path(crossing.leaving(make_call(call, values)))
         is_traced = [isinstance(leaf, jax.core.Tracer) for _, leaf in pairs]
         arrays = [leaf for (_, leaf), traced in zip(pairs, is_traced, strict=True) if traced]
         names = [("state" if keys[0].idx else "result") + jax.tree_util.keystr(keys[1:]) for keys, _ in pairs]

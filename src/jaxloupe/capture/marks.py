@@ -20,8 +20,10 @@ from jaxloupe.capture.frames import ENTRY_FUNCTION, frame_at, is_hidden
 from jaxloupe.capture.patches import Patch, Patches
 from jaxloupe.capture.recorder import ModuleTag, Recorder, current_recorder, recorded_by
 from jaxloupe.core import traits
+from jaxloupe.core.functions import frames_from
 from jaxloupe.core.origin import Frame, ModuleRef
 from jaxloupe.frameworks import nnx
+from jaxloupe.pytree.fields import is_leaf, with_children
 
 T = TypeVar("T")
 
@@ -112,12 +114,7 @@ def _mapped(fun: Callable[[Any], Any], tree: Any) -> Any:
     """`jax.tree.map` would sort the keys of a dict, which the code that gets it may notice."""
     if type(tree) is dict:
         return {key: _mapped(fun, value) for key, value in tree.items()}
-    if _is_no_output(tree) or jax.tree_util.all_leaves([tree]):
-        return fun(tree)
-    treedef: Any
-    children, treedef = jax.tree.flatten(tree, lambda node: node is not tree)
-    mapped = [_mapped(fun, child) for child in children]
-    return tree if all(a is b for a, b in zip(children, mapped, strict=True)) else treedef.unflatten(mapped)
+    return fun(tree) if _is_no_output(tree) or is_leaf(tree) else with_children(tree, lambda child: _mapped(fun, child))
 
 
 class LineMarker(ModuleMarker):
@@ -221,12 +218,9 @@ def _is_def(place: Frame) -> bool:
     return not place.function.endswith(("comp>", "<genexpr>"))
 
 
-def _is_in_pallas(frame: FrameType | None) -> bool:
-    while frame is not None and is_hidden(file := frame.f_code.co_filename):
-        if "pallas" in file:
-            return True
-        frame = frame.f_back
-    return False
+def _is_in_pallas(frame: FrameType) -> bool:
+    files = (own.f_code.co_filename for own in frames_from(frame))
+    return any("pallas" in file for file in itertools.takewhile(is_hidden, files))
 
 
 _bind = Primitive.bind

@@ -14,7 +14,6 @@ from jaxloupe._compat.jaxprs import AnyJaxpr
 from jaxloupe.capture.frames import ENTRY_FUNCTION, frame_at, is_hidden
 from jaxloupe.capture.hoisting import lost_entries
 from jaxloupe.capture.interception import run_inside
-from jaxloupe.capture.positions import CodePosition
 from jaxloupe.capture.recorder import CallTag, Likeness, ModuleTag
 from jaxloupe.capture.sources import SourceFile, source_files
 from jaxloupe.core.origin import NOWHERE, Anchor, Frame, ModuleRef, Origin, Path, Scope, Step
@@ -41,9 +40,8 @@ class OriginReader:
         self.packages = packages
         """The installed packages that count as the user's."""
         self._origins: dict[tuple[Any, ...], Origin] = {}
-        self.frames: dict[tuple[CodeType, int], Frame] = {}
-        """One frame object for each code object and bytecode offset that has been read."""
-        self._frames_by_id: dict[tuple[int, int], Frame] = {}
+        self.frames: dict[tuple[int, int], tuple[CodeType, Frame]] = {}
+        """One frame object for each id of a code and bytecode offset. Hashing the code goes through all of it."""
         self._modules: dict[ModuleTag, ModuleRef] = {}
 
     def including(self, packages: frozenset[str]) -> OriginReader:
@@ -94,7 +92,7 @@ class OriginReader:
         stack: list[Frame | None] = []
         for code, offset in stacks.code_positions(traceback):
             if not is_hidden(code.co_filename):
-                stack.append(self._frames_by_id.get((id(code), offset)) or self._new_frame(code, offset))
+                stack.append((self.frames.get((id(code), offset)) or self._new_frame(code, offset))[1])
             elif code is _MODULE_ENTRY:
                 stack.append(None)
             elif in_body and code.co_name == ENTRY_FUNCTION:
@@ -102,11 +100,10 @@ class OriginReader:
                 return ()
         return tuple(stack)
 
-    def _new_frame(self, code: CodeType, offset: int) -> Frame:
+    def _new_frame(self, code: CodeType, offset: int) -> tuple[CodeType, Frame]:
         file = self._files.get(code.co_filename, code.co_filename)
         frame = frame_at(file, stacks.line_number(code, offset), code.co_qualname, self.packages)
-        self.frames[CodePosition(code, offset)] = self._frames_by_id[id(code), offset] = frame
-        return frame
+        return self.frames.setdefault((id(code), offset), (code, frame))
 
     def anchor(self, source: Var | Path) -> Anchor:
         return source if isinstance(source, tuple) else self._input_paths.get(id(source), id(source))

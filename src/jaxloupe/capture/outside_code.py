@@ -133,7 +133,7 @@ class _CodeReader:
         return light
 
     def _without_data(self, constant: Any) -> Any:
-        data = constant if _is_traced(constant) else getattr(constant, "val", constant)
+        data = jaxprs.data_of(constant)
         is_array = isinstance(data, np.ndarray | jax.Array) and isinstance(data.dtype, np.dtype)
         if not is_array or _is_traced(data) or data.size <= _LARGE:
             return constant

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import sys
 import threading
-import traceback
 from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any, TypeVar
+
+from jaxloupe.core.functions import frames_from
 
 T = TypeVar("T")
 
@@ -49,9 +50,7 @@ class Patches:
         with self._lock:
             self._users.discard(user)
             if self._users:
-                self._users &= {
-                    frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top)
-                }
+                self._users &= {frame for top in sys._current_frames().values() for frame in frames_from(top)}
             while self._applied and not self._users:
                 (owner, name, replacement), original = self._applied[-1]
                 if vars(owner).get(name) is replacement:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 import sys
 import threading
 import weakref
@@ -26,6 +27,7 @@ from jaxloupe._compat import jaxprs, stacks
 from jaxloupe.capture.contents import contents_of
 from jaxloupe.capture.frames import ENTRY_FUNCTION, is_users, may_be_users
 from jaxloupe.capture.jit_caches import CacheCheck
+from jaxloupe.core.functions import frames_from
 from jaxloupe.core.origin import ModuleRef, Path, Seen, Shape, Weight
 from jaxloupe.frameworks import equinox, linen
 
@@ -208,12 +210,8 @@ class Recorder:
 
 def _naming_frames() -> list[FrameType]:
     """From the start of the trace to here: the user's, and then those of packages that may be included later."""
-    frames: list[FrameType] = []
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code.co_name != ENTRY_FUNCTION:
-        if may_be_users(frame.f_code.co_filename):
-            frames.insert(0, frame)
-        frame = frame.f_back
+    inside = itertools.takewhile(lambda frame: frame.f_code.co_name != ENTRY_FUNCTION, frames_from(sys._getframe(1)))
+    frames = [frame for frame in inside if may_be_users(frame.f_code.co_filename)][::-1]
     return sorted(frames, key=lambda frame: not is_users(frame.f_code.co_filename))
 
 

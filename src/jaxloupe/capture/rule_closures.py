@@ -15,6 +15,7 @@ from jax.extend.core import JaxprEqn
 from jaxloupe._compat import rules
 from jaxloupe.capture.frames import may_be_users
 from jaxloupe.capture.user_code import is_users_class
+from jaxloupe.core.functions import closure_of, names_in, with_inner_code
 
 _PLAIN = {type(None), bool, int, float, complex, str, bytes}
 _MAX_DEPTH = 100
@@ -71,8 +72,8 @@ class RuleClosure:
                 return None
             if (memory := rules.memory_of(value)) is not None:
                 self._memories.append(memory)
-                return list(filter(callable, _closed_over(value))), None
-            return _closed_over(value), value.__defaults__
+                return list(filter(callable, closure_of(value).values())), None
+            return list(closure_of(value).values()), value.__defaults__
         if isinstance(value, jax.tree_util.PyTreeDef):
             return None, _outline(value)
         if parts := rules.unwrapped(value):
@@ -102,16 +103,5 @@ def _outline(treedef: Any) -> list[Any]:
 
 def _asks(code: types.CodeType) -> bool:
     """Equinox gives a tangent of zero as None, and JAX as a `SymbolicZero`."""
-    inner = (own for own in code.co_consts if isinstance(own, types.CodeType))
-    has_test = any(step.opname == "IS_OP" or "_IF_" in step.opname for step in dis.get_instructions(code))
-    return has_test or "SymbolicZero" in code.co_names or any(map(_asks, inner))
-
-
-def _closed_over(fun: types.FunctionType) -> list[Any]:
-    found = []
-    for cell in fun.__closure__ or ():
-        try:
-            found.append(cell.cell_contents)
-        except ValueError:  # The variable was never set.
-            continue
-    return found
+    steps = (step.opname for own in with_inner_code(code) for step in dis.get_instructions(own))
+    return any(step == "IS_OP" or "_IF_" in step for step in steps) or "SymbolicZero" in names_in(code)

@@ -8,12 +8,12 @@ import os
 import sys
 import tokenize
 import warnings
-from collections.abc import Iterator
 from importlib.machinery import SourceFileLoader
 from types import CodeType
 
 from jaxloupe._compat import jaxprs, stacks
 from jaxloupe.capture.frames import may_be_users
+from jaxloupe.core.functions import with_inner_code
 from jaxloupe.core.origin import Frame
 
 
@@ -35,7 +35,7 @@ class SourceFile(str):
             return set()
         try:
             with warnings.catch_warnings(action="ignore"):
-                fresh = set(_with_inner(compile("".join(self.lines), self, "exec", dont_inherit=True)))
+                fresh = set(with_inner_code(compile("".join(self.lines), self, "exec", dont_inherit=True)))
         except (SyntaxError, ValueError):
             fresh = set()
         return {code.co_qualname for code in self.codes.values() if code not in fresh}
@@ -74,13 +74,6 @@ def _lines(name: str) -> list[str]:
 def _read(name: str, *version: int) -> list[str]:
     with tokenize.open(name) as file:
         return file.readlines()
-
-
-def _with_inner(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _with_inner(constant)
 
 
 def _is_rewritten(file: str) -> bool:

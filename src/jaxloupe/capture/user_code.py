@@ -1,10 +1,10 @@
-"""Telling the user's classes and modules from a library's, and the names that their code reads."""
+"""Telling the user's classes and modules from a library's."""
 
 from __future__ import annotations
 
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TypeGuard
 
 from jaxloupe.capture.frames import is_users
@@ -21,11 +21,3 @@ def is_users_class(cls: type, is_users: Callable[[str], bool] = is_users) -> boo
     module = sys.modules.get(cls.__module__)
     is_heap_type = any(isinstance(member, types.FunctionType) for member in vars(cls).values())
     return is_heap_type if module is None else is_users_module(module, is_users)
-
-
-def names_in(code: types.CodeType) -> Iterator[str]:
-    """Globals and attributes, in nested functions too."""
-    yield from code.co_names
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            yield from names_in(inner)

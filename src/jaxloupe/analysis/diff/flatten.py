@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-from jaxloupe._compat import equations, jaxprs
+from jaxloupe._compat import equations, jaxprs, stacks
 from jaxloupe.analysis.diff.targets import path_in, with_targets
 from jaxloupe.analysis.diff.terms import (
     Block,
@@ -120,8 +120,7 @@ class _Flattener:
         )
 
     def _constant(self, value: Any, aval: Any) -> Constant:
-        data = value if isinstance(value, jax.core.Tracer) else getattr(value, "val", value)
-        dtype = getattr(aval, "dtype", None)
+        data, dtype = jaxprs.data_of(value), getattr(aval, "dtype", None)
         is_plain = isinstance(aval, jax.core.ShapedArray) and isinstance(dtype, np.dtype) and dtype.names is None
         if is_plain and not aval.shape and not isinstance(value, jax.core.Tracer):
             return _scalar(data, dtype)
@@ -138,7 +137,7 @@ class _Flattener:
         op, site = jaxprs.operation_name(eqn), Occurrence(eqn, context.caller)
         if op == "convert_element_type" and (converted := _converted(eqn, operands[0])):
             return [converted]
-        is_differentiated = context.is_differentiated or equations.is_differentiated(eqn)
+        is_differentiated = context.is_differentiated or bool(stacks.differentiations(stacks.source_of(eqn)[1]))
         bodies, scopes = jaxprs.bodies_of(eqn), []
         if bodies:
             inside = _Context(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
 import itertools
 import types
@@ -17,7 +16,8 @@ from jaxloupe import frameworks
 from jaxloupe._compat.jits import jit_settings
 from jaxloupe.capture.contents import contents_of
 from jaxloupe.capture.frames import may_be_users
-from jaxloupe.capture.user_code import is_users_class, is_users_module, names_in
+from jaxloupe.capture.user_code import is_users_class, is_users_module
+from jaxloupe.core.functions import closure_of, defaults_of, names_in
 
 _MAX_VISITS = 20_000
 
@@ -64,17 +64,13 @@ def _parts(name: str, value: Any) -> Iterator[tuple[str, object]]:
 
 
 def _variables(name: str, fun: types.FunctionType) -> Iterator[tuple[str, object]]:
-    code, closed = fun.__code__, {}
-    for variable, cell in zip(code.co_freevars, fun.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # It has no value yet.
-            closed[variable] = cell.cell_contents
+    code, closed = fun.__code__, closure_of(fun)
     if not may_be_users(code.co_filename):  # A transformation, such as `grad`.
         yield from ((name, value) for value in closed.values() if callable(value))
         return
-    used = list(dict.fromkeys(names_in(code)))
+    used = names_in(code)
     yield from _read_from(closed.items(), used)
-    yield from zip(reversed(code.co_varnames[: code.co_argcount]), reversed(fun.__defaults__ or ()), strict=False)
-    yield from (fun.__kwdefaults__ or {}).items()
+    yield from defaults_of(fun).items()
     yield from _read_from(((variable, fun.__globals__.get(variable)) for variable in used), used)
 
 

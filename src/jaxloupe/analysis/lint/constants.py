@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxloupe._compat.jaxprs import data_of
 from jaxloupe.analysis.lint.closures import reachable_arrays
 from jaxloupe.core.array_type import bytes_of
 from jaxloupe.core.cells import Cell, Cells
@@ -38,7 +39,7 @@ def _first_use(cell: Cell) -> Cell:
 
 
 def _name_of(value: Any, arrays: list[tuple[str, Any]]) -> str | None:
-    held = getattr(value, "val", value)
+    held = data_of(value)
     alike = [(name, array) for name, array in arrays if array.shape == np.shape(held)]
     if same := next((name for name, array in alike if array is held or array is value), None):
         return same

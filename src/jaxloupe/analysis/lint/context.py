@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import functools
 
-from jax.extend.core import JaxprEqn
-
-from jaxloupe._compat import equations, jaxprs, stacks
+from jaxloupe._compat import jaxprs, stacks
 from jaxloupe.analysis.hoisted import hoisted_cells
 from jaxloupe.capture.capture import Capture
 from jaxloupe.capture.frames import is_in_packages
@@ -54,25 +52,20 @@ class Surroundings:
         return [caller for caller in reversed(self.callers(cell)) if caller.node.op in traits.LOOPS]
 
     @functools.cached_property
-    def _equations(self) -> dict[object, JaxprEqn]:
-        return {id(eqn): eqn for eqn in jaxprs.equations_in(self._capture.traced.jaxpr)}
+    def _entries(self) -> dict[object, tuple[object, ...]]:
+        return {id(eqn): stacks.source_of(eqn)[1] for eqn in jaxprs.equations_in(self._capture.traced.jaxpr)}
 
     def vmap_depth(self, cell: Cell) -> int | None:
         """None in what a hijax primitive expands to, whose equations are not kept."""
-        around = [self._equations.get(own.node.key) for own in (cell, *self.callers(cell))]
-        known = [eqn for eqn in around if eqn is not None]
-        return sum(map(equations.vmap_depth, known)) if len(known) == len(around) else None
+        around = [self._entries.get(own.node.key) for own in (cell, *self.callers(cell))]
+        return None if None in around else sum(map(stacks.vmaps_in, filter(None, around)))
 
     def dissolved_calls(self, cell: Cell) -> list[CallTag]:
         """The calls that it was traced inside, and that a transformation has since taken it out of."""
         found = []
         for own in (cell, *self.callers(cell)):
-            tags = [entry for entry in self._entries(own) if isinstance(entry, CallTag)]
+            tags = [entry for entry in self._entries.get(own.node.key, ()) if isinstance(entry, CallTag)]
             if own.node.op in (names := [tag.primitive for tag in tags]):
                 del tags[len(names) - 1 - names[::-1].index(own.node.op) :]
             found += tags
         return found
-
-    def _entries(self, cell: Cell) -> tuple[object, ...]:
-        eqn = self._equations.get(cell.node.key)
-        return () if eqn is None else stacks.source_of(eqn)[1]

@@ -45,7 +45,7 @@ class _Entry(NamedTuple):
     loop: PythonLoop
 
 
-def unrolled_loops(cells: Cells, frames: Mapping[tuple[CodeType, int], Frame]) -> Iterator[tuple[str, str]]:
+def unrolled_loops(cells: Cells, frames: Mapping[tuple[int, int], tuple[CodeType, Frame]]) -> Iterator[tuple[str, str]]:
     around = loops_around(frames)
     entries: dict[_Entry, list[_CallStack]] = {}
     for site in _sites(cells):

@@ -33,12 +33,11 @@ class _Instruction(NamedTuple):
     """Where the next one starts."""
 
 
-def loops_around(frames: Mapping[tuple[CodeType, int], Frame]) -> dict[int, list[PythonLoop]]:
+def loops_around(frames: Mapping[tuple[int, int], tuple[CodeType, Frame]]) -> dict[int, list[PythonLoop]]:
     """The loops around each call, outermost first, by its frame's id: the frames of two calls on a line are equal."""
     found: dict[int, list[PythonLoop]] = {}
-    calls = sorted(frames.items(), key=lambda call: (id(call[0][0]), call[0][1]))
     current, ahead, around = None, list[PythonLoop](), list[PythonLoop]()
-    for (code, offset), frame in calls:
+    for (_, offset), (code, frame) in sorted(frames.items()):
         if code is not current:
             current, ahead, around = code, _loops_in(code)[::-1], []
         entered = []

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import JaxprEqn
 
-from jaxloupe._compat import equations, jaxprs, stacks
+from jaxloupe._compat import jaxprs, stacks
 from jaxloupe.analysis.nans.chase import Footprint
 from jaxloupe.analysis.nans.elements import Index
 from jaxloupe.analysis.nans.levels import Nesting
@@ -54,7 +54,7 @@ def of_operation(trail: Sequence[Footprint]) -> Membership:
     inside = list(itertools.takewhile(lambda hop: _tag(hop) is tag, reversed(trail)))
     maker, positions = inside[0], _positions(inside[0].place, tag)
     rows = set(_coordinates(maker, len(positions)))
-    is_outermost = not equations.vmaps_in(maker.entries[: maker.entries.index(tag)])
+    is_outermost = not stacks.vmaps_in(maker.entries[: maker.entries.index(tag)])
     if is_outermost and _keeps_members_first(maker.place, tag):
         rows &= set(maker.at[:1] if maker.shape[:1] == positions.shape else ())
     if not any(hop.backward for hop in inside):
@@ -75,7 +75,7 @@ def _tag(hop: Footprint) -> MembersTag | None:
 
 
 def _is_mapped(entries: tuple[Any, ...], tag: MembersTag) -> bool:
-    return tag in entries and equations.vmaps_in(entries[entries.index(tag) :]) > 0
+    return tag in entries and stacks.vmaps_in(entries[entries.index(tag) :]) > 0
 
 
 def _around_the_vmap(place: Nesting, tag: MembersTag) -> Nesting:

@@ -12,7 +12,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 from jax.sharding import AxisType, Mesh, PartitionSpec
 
-from jaxloupe._compat import equations, jaxprs
+from jaxloupe._compat import equations, jaxprs, shardings
 from jaxloupe.analysis.nans.elements import Index, index_of
 from jaxloupe.analysis.nans.runner import Runner
 from jaxloupe.run.loops import Loop, SteppedLoop, on_host
@@ -117,5 +117,5 @@ class ShardRunner(Runner):
             return [on_host(for_all, result) for result in self.compiled[key](*map(distinct, values, inputs))]
 
     def _varying(self, atom: Any) -> list[str | None]:
-        varying = equations.varying_axes(atom.aval) if self._checks_types else self.axes
+        varying = shardings.varying_axes(atom.aval) if self._checks_types else self.axes
         return [axis if axis in varying else None for axis in self.axes]

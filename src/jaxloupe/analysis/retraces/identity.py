@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import dataclasses
 import enum
 import inspect
@@ -16,6 +15,7 @@ import numpy as np
 
 from jaxloupe import frameworks
 from jaxloupe.capture.frames import frame_at
+from jaxloupe.core.functions import closure_of, defaults_of
 from jaxloupe.pytree.leaves import describe, is_array, shortened
 
 Contents = dict[tuple[str, ...], tuple[object, str]]
@@ -64,12 +64,7 @@ def _kind(value: object) -> tuple[object, str]:
 
 def _parts(value: Any) -> Iterator[tuple[str, Any]]:
     if inspect.isfunction(value):
-        for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
-            with contextlib.suppress(ValueError):  # The variable has no value yet.
-                yield name, cell.cell_contents
-        names = value.__code__.co_varnames[: value.__code__.co_argcount]
-        yield from zip(reversed(names), reversed(value.__defaults__ or ()), strict=False)
-        yield from (value.__kwdefaults__ or {}).items()
+        yield from (closure_of(value) | defaults_of(value)).items()
     elif partial := frameworks.as_partial(value):
         fun, args, kwargs = partial
         yield from [("function", fun), *((f"argument {i}", arg) for i, arg in enumerate(args)), *kwargs.items()]

@@ -12,6 +12,7 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 import numpy as np
 
+from jaxloupe._compat.arrays import without_keys
 from jaxloupe.analysis.values.rows import Iterations, pass_and_trips, trips_of
 from jaxloupe.analysis.values.taps import Tap, Taps
 from jaxloupe.analysis.values.watcher import Readings
@@ -56,7 +57,7 @@ def outputs_in(found: Sequence[Tap], taps: Taps, seen: Readings) -> list[Output]
     """In the order of execution."""
     visits: dict[object, tuple[object, Output]] = {}
     for tap in found:
-        array, ran = _on_host(seen.arrays[tap.place]), np.asarray(seen.ran.get(tap.place, True))
+        array, ran = np.asarray(without_keys(seen.arrays[tap.place])), np.asarray(seen.ran.get(tap.place, True))
         kinds = [caller.node.op for caller in callers_of(taps.cells.all[tap.place])][::-1]
         if "shard_map" in kinds:  # The devices' axes go after those of the scans inside.
             outer, inner = (
@@ -72,11 +73,6 @@ def outputs_in(found: Sequence[Tap], taps: Taps, seen: Readings) -> list[Output]
                 output = Output(tap, trips, [], "shard_map" in kinds)
                 visits.setdefault((tap.visit, trips), (key, output))[1].arrays.append(array[index])
     return [output for _, output in sorted(visits.values(), key=lambda pair: pair[0])]  # type: ignore[arg-type, return-value]
-
-
-def _on_host(array: Any) -> np.ndarray:
-    is_key = jax.dtypes.issubdtype(getattr(array, "dtype", float), jax.dtypes.prng_key)
-    return np.asarray(jax.random.key_data(array) if is_key else array)
 
 
 def _own_name(tap: Tap) -> str:
@@ -117,7 +113,7 @@ def deviation(ours: Sequence[Any], theirs: Sequence[Any], is_per_device: bool = 
 
 
 def _differences(a: Any, b: Any, is_per_device: bool) -> Iterator[tuple[float, float, float]]:
-    a, b = (np.asarray(x, np.complex128 if np.iscomplexobj(x) else np.float64) for x in map(_on_host, (a, b)))
+    a, b = (np.asarray(x, np.complex128 if np.iscomplexobj(x) else np.float64) for x in map(without_keys, (a, b)))
     if a.shape == b.shape:
         yield _difference(a, b)
     elif is_per_device:

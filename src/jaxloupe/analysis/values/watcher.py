@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from jaxloupe._compat import equations, jaxprs, rebuilding
+from jaxloupe._compat import equations, jaxprs, rebuilding, shardings
 from jaxloupe.analysis.values import statistics
 from jaxloupe.analysis.values.taps import Taps
 from jaxloupe.core import traits
@@ -112,7 +112,7 @@ class _Watcher(Interpreter):
     def _look(self, cell: Cell, eqn: JaxprEqn, value: Any) -> None:
         place, taps = cell.index, self._plan.taps
         trips = taps.loops_of(cell)[-1].trips if cell in taps.hoisted else None
-        self._devices.varying[place] = equations.varying_axes(eqn.invars[0].aval)
+        self._devices.varying[place] = shardings.varying_axes(eqn.invars[0].aval)
         if place in self._plan.measured:
             array = self._rearranged.get(id(value), value)
             is_spread = self._plan.is_spread(array)
@@ -133,7 +133,7 @@ class _Watcher(Interpreter):
 
     def _varying(self, array: Any) -> Any:
         """So that every trip and every branch gives the same type."""
-        return rebuilding.varying(array, self._devices.axes)
+        return shardings.varying(array, self._devices.axes)
 
     def _body(self, eqn: JaxprEqn, cell: Cell, number: int, devices: _Devices | None = None) -> Callable[..., Any]:
         body = jaxprs.bodies_of(eqn)[number]
@@ -238,7 +238,7 @@ class _Watcher(Interpreter):
             results, (vectors, arrays, ran) = body(*inputs)
             for place, vector in vectors.items():
                 is_first = sum(map(lax.axis_index, copied_along(place))) == 0
-                own = rebuilding.varying(jnp.where(is_first, statistics.finished(vector), statistics.blank()), axes)
+                own = shardings.varying(jnp.where(is_first, statistics.finished(vector), statistics.blank()), axes)
                 vectors[place] = statistics.merged(own, axes, statistics.COLLECTIVES)
             lead = (None,) * len(axes)
             return results, Readings(
@@ -264,17 +264,17 @@ def _behind_barriers(values: Sequence[Any]) -> list[Any]:
     """One barrier would make all vary over the devices as any of them does."""
     found, types = list(values), list(map(jax.typeof, values))
     arrays = (place for place, aval in enumerate(types) if isinstance(aval, jax.core.ShapedArray))
-    for places in grouped(arrays, lambda place: equations.varying_axes(types[place])).values():
+    for places in grouped(arrays, lambda place: shardings.varying_axes(types[place])).values():
         for place, value in zip(places, lax.optimization_barrier([values[place] for place in places]), strict=True):
             found[place] = value
     return found
 
 
-def _constrained(values: Sequence[Any], shardings: Sequence[Any]) -> list[Any]:
+def _constrained(values: Sequence[Any], asked: Sequence[Any]) -> list[Any]:
     def is_set(sharding: Any) -> bool:
         return isinstance(sharding, jax.NamedSharding) and not sharding.mesh.explicit_axes
 
-    pairs = zip(values, shardings, strict=True)
+    pairs = zip(values, asked, strict=True)
     return [lax.with_sharding_constraint(value, sharding) if is_set(sharding) else value for value, sharding in pairs]
 
 

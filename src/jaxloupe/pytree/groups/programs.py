@@ -51,7 +51,7 @@ def constant_result(jaxpr: Jaxpr, result: int) -> Any:
         if var not in makers or makers[var].primitive.name != "broadcast_in_dim":
             return None
         var = makers[var].invars[0]
-    return None if var.aval.shape else jaxprs.literal_value(var)  # type: ignore[attr-defined]
+    return None if var.aval.shape else jaxprs.data_of(var.val)  # type: ignore[attr-defined]
 
 
 def with_finite_slope(jaxpr: Jaxpr, input_number: int) -> list[bool]:
@@ -124,7 +124,7 @@ def outline(closed: jaxprs.AnyJaxpr) -> list[Hashable]:
 
 
 def _literals(operands: Sequence[Any]) -> list[Hashable]:
-    return [value_key(jaxprs.literal_value(var)) for var in operands if isinstance(var, Literal)]
+    return [value_key(jaxprs.data_of(var.val)) for var in operands if isinstance(var, Literal)]
 
 
 def signature(body: jaxprs.SubJaxpr, inputs: Sequence[Hashable]) -> Hashable:

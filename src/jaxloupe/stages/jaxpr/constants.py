@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxloupe._compat import arrays, jaxprs
 from jaxloupe.capture.constants import array_digest
 
 _MAX_WRITTEN = 32
@@ -20,12 +21,11 @@ def values_text(value: Any) -> str:
 
 def values_or_digest(value: Any, traced_digest: str | None) -> str:
     """`traced_digest` is that of an array which may have been written to since the trace."""
-    value = value if isinstance(value, jax.core.Tracer) else getattr(value, "val", value)
+    value = jaxprs.data_of(value)
     value = value[...] if isinstance(value, jax.Ref) and not isinstance(value, jax.core.Tracer) else value
     if not _is_at_hand(value):
         return "unknown"
-    if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
-        value = jax.random.key_data(value)
+    value = arrays.without_keys(value)
     digest = array_digest(value)
     return (traced_digest in (None, digest) and values_text(value)) or f"#{(traced_digest or digest)[:16]}"
 

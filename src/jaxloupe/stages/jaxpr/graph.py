@@ -91,9 +91,7 @@ class _RegionBuilder:
         for number, body in enumerate(found):
             key = body.jaxpr, *map(id, body.constants)
             if key not in self._regions:
-                names = jaxprs.input_names(body.jaxpr)
-                if op == "scan":
-                    names = _scan_input_names(params, len(names))
+                names = _scan_input_names(eqn) if op == "scan" else jaxprs.input_names(body.jaxpr)
                 self._regions[key] = self.region(body, name or f"{op} {body.role}", names)
             bodies.append(_as_it_runs(Body(body.role, self._regions[key], body.feeds), eqn, number, len(found)))
         concrete = (
@@ -120,7 +118,7 @@ class _RegionBuilder:
         own, dtype = self.type_of(literal.aval), getattr(literal.aval, "dtype", None)
         if isinstance(dtype, np.dtype) and dtype.names is None:
             # Printed in its own precision, 0.1 is not 0.10000000149011612.
-            scalar = Scalar(np.asarray(jaxprs.literal_value(literal)).astype(dtype)[()])
+            scalar = Scalar(np.asarray(jaxprs.data_of(literal.val)).astype(dtype)[()])
         else:
             scalar = Scalar(own.text)
         scalar.dtype = own.dtype
@@ -156,6 +154,6 @@ def _concrete(value: Any) -> Any:
     return value if all(map(operator.is_, items, value)) else items
 
 
-def _scan_input_names(params: Any, count: int) -> list[str]:
-    consts, carried = jaxprs.scan_operand_counts(params)
-    return ["fixed"] * consts + ["carry"] * carried + ["slice"] * (count - consts - carried)
+def _scan_input_names(scan: JaxprEqn) -> list[str]:
+    consts, carried = jaxprs.loop_operand_counts(scan)
+    return ["fixed"] * consts + ["carry"] * carried + ["slice"] * (len(scan.invars) - consts - carried)
