@@ -8,34 +8,45 @@ import typing
 
 # Now, since making it changes the key of all that JAX has compiled so far.
 import jaxloupe._compat.cache_context  # noqa: F401
-from jaxloupe.errors import JaxloupeError, RetraceWarning, UnsupportedVersionError, UntiedWarning
+from jaxloupe.errors import (
+    JaxloupeError as JaxloupeError,
+    RetraceWarning as RetraceWarning,
+    UnsupportedVersionError as UnsupportedVersionError,
+    UntiedWarning as UntiedWarning,
+)
 from jaxloupe.version import __version__ as __version__
 
 if typing.TYPE_CHECKING:
-    from jaxloupe import backend
-    from jaxloupe.analysis.nans.find import find_nan, find_nonfinite
-    from jaxloupe.analysis.nans.report import NanReport
-    from jaxloupe.analysis.retraces.compiles import watch_compiles
-    from jaxloupe.analysis.retraces.watch import Retrace, watch_retraces
-    from jaxloupe.backend import device, init_device
-    from jaxloupe.capture.call import static
-    from jaxloupe.core.table import Table
-    from jaxloupe.draw.picture import Picture, write_graph
-    from jaxloupe.draw.whole import Graph
-    from jaxloupe.dump import dump_hlo_graph, dump_jaxpr
-    from jaxloupe.pinning import assert_pinned
-    from jaxloupe.probing import compare, probe
-    from jaxloupe.profiling import Profile, load_profile, profile
-    from jaxloupe.program import Program, assert_same_program, load_hlo, show, trace
-    from jaxloupe.pytree.cast import tree_cast
-    from jaxloupe.pytree.concatenate import tree_concatenate
-    from jaxloupe.pytree.diff import tree_diff
-    from jaxloupe.pytree.groups.groups import Groups
-    from jaxloupe.pytree.groups.sorting import tree_group
-    from jaxloupe.pytree.pad import tree_pad_stack
-    from jaxloupe.pytree.stack import tree_stack
-    from jaxloupe.pytree.unstack import tree_take, tree_unstack
-    from jaxloupe.values import Values
+    from jaxloupe import backend as backend
+    from jaxloupe.analysis.nans.find import find_nan as find_nan, find_nonfinite as find_nonfinite
+    from jaxloupe.analysis.nans.report import NanReport as NanReport
+    from jaxloupe.analysis.retraces.compiles import watch_compiles as watch_compiles
+    from jaxloupe.analysis.retraces.watch import Retrace as Retrace, watch_retraces as watch_retraces
+    from jaxloupe.backend import device as device, init_device as init_device
+    from jaxloupe.capture.call import static as static
+    from jaxloupe.core.table import Table as Table
+    from jaxloupe.draw.picture import Picture as Picture, write_graph as write_graph
+    from jaxloupe.draw.whole import Graph as Graph
+    from jaxloupe.dump import dump_hlo_graph as dump_hlo_graph, dump_jaxpr as dump_jaxpr
+    from jaxloupe.pinning import assert_pinned as assert_pinned
+    from jaxloupe.probing import compare as compare, probe as probe
+    from jaxloupe.profiling import Profile as Profile, load_profile as load_profile, profile as profile
+    from jaxloupe.program import (
+        Program as Program,
+        assert_same_program as assert_same_program,
+        load_hlo as load_hlo,
+        show as show,
+        trace as trace,
+    )
+    from jaxloupe.pytree.cast import tree_cast as tree_cast
+    from jaxloupe.pytree.concatenate import tree_concatenate as tree_concatenate
+    from jaxloupe.pytree.diff import tree_diff as tree_diff
+    from jaxloupe.pytree.groups.groups import Groups as Groups
+    from jaxloupe.pytree.groups.sorting import tree_group as tree_group
+    from jaxloupe.pytree.pad import tree_pad_stack as tree_pad_stack
+    from jaxloupe.pytree.stack import tree_stack as tree_stack
+    from jaxloupe.pytree.unstack import tree_take as tree_take, tree_unstack as tree_unstack
+    from jaxloupe.values import Values as Values
 
 _NAMES_BY_MODULE = {
     "analysis.nans.find": "find_nan find_nonfinite",
@@ -64,50 +75,9 @@ _NAMES_BY_MODULE = {
 }
 _HOMES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
 
-__all__ = [
-    "Graph",
-    "Groups",
-    "JaxloupeError",
-    "NanReport",
-    "Picture",
-    "Profile",
-    "Program",
-    "Retrace",
-    "RetraceWarning",
-    "Table",
-    "UntiedWarning",
-    "Values",
-    "assert_pinned",
-    "assert_same_program",
-    "backend",
-    "compare",
-    "device",
-    "dump_hlo_graph",
-    "dump_jaxpr",
-    "find_nan",
-    "find_nonfinite",
-    "init_device",
-    "load_hlo",
-    "load_profile",
-    "probe",
-    "profile",
-    "show",
-    "static",
-    "trace",
-    "tree_cast",
-    "tree_concatenate",
-    "tree_diff",
-    "tree_group",
-    "tree_pad_stack",
-    "tree_stack",
-    "tree_take",
-    "tree_unstack",
-    "watch_compiles",
-    "watch_retraces",
-    "write_graph",
-]
 
 if not typing.TYPE_CHECKING:  # A checker would take any misspelt name for one of these.
+    __all__ = sorted([*_HOMES, "JaxloupeError", "RetraceWarning", "UntiedWarning"])
 
     def __getattr__(name: str) -> object:
         if name not in _HOMES:
@@ -119,6 +89,5 @@ if not typing.TYPE_CHECKING:  # A checker would take any misspelt name for one o
         globals()[name] = value = module if name == "backend" else getattr(module, name)
         return value
 
-
-def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

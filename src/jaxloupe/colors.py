@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Literal, NamedTuple, get_args
+from typing import Literal, get_args
 
 from jaxloupe.analysis.cost.report import cell_costs, cost_figures
 from jaxloupe.analysis.diff.edits import Change
@@ -15,7 +15,7 @@ from jaxloupe.core.text import check_choice
 from jaxloupe.core.units import number_text
 from jaxloupe.draw import style
 from jaxloupe.draw.folding.box import Box
-from jaxloupe.draw.folding.shading import ByAmount, ByDtype, BySharding, Legend, Shading
+from jaxloupe.draw.folding.shading import ByAmount, ByDtype, BySharding, Legend, Shading, shaded
 from jaxloupe.pytree.leaves import shortened
 
 Color = Literal["dtype", "ops", "flops", "bytes", "sharding"]
@@ -32,15 +32,10 @@ def shading_for(color: Color, graph: Region, platform: str) -> Shading:
     return ByAmount(cost_figures(cell_costs(graph, platform))[color])
 
 
-class _Look(NamedTuple):
-    legend: str
-    paint: style.Paint
-
-
 _LOOKS = {
-    "added": _Look("added", style.ADDED),
-    "changed": _Look("changed", style.CHANGED),
-    "removed": _Look("follows a removal", style.REMOVED),
+    "added": ("added", style.ADDED),
+    "changed": ("changed", style.CHANGED),
+    "removed": ("follows a removal", style.REMOVED),
 }
 
 
@@ -55,7 +50,7 @@ class ByEdit:
         paints = {}
         for box in boxes:
             kinds = {change.kind for change in self._changes_in(box)}
-            paints[box] = _LOOKS[kinds.pop() if len(kinds) == 1 else "changed"].paint if kinds else style.PLAIN
+            paints[box] = _LOOKS[kinds.pop() if len(kinds) == 1 else "changed"][1] if kinds else style.PLAIN
         return Legend(paints, [("same", style.PLAIN), *_LOOKS.values()])
 
     def note(self, box: Box) -> str:
@@ -84,10 +79,7 @@ class ByRms:
         step = math.ceil((max(powers) - min(powers) + 1) / len(style.RAMP))
         floors = [10.0**power for power in range(min(powers), max(powers) + 1, step)]
         shades = [*zip(floors, style.RAMP[-len(floors) :], strict=True), (math.inf, style.REMOVED)]
-        paints = {
-            box: next((paint for floor, paint in reversed(shades) if size >= floor), style.PLAIN)
-            for box, size in largest.items()
-        }
+        paints = shaded(largest, shades)
         entries = [(f"RMS ≥ {number_text(floor)}", paint) for floor, paint in shades[:-1]]
         return Legend(paints, [*entries, *[("not finite", style.REMOVED)] * (math.inf in largest.values())])
 

@@ -9,7 +9,7 @@ from jaxloupe.capture.call import resolve_call
 from jaxloupe.capture.capture import capture_with_inputs
 from jaxloupe.core.collector import without_full_collections
 from jaxloupe.draw.whole import Graph
-from jaxloupe.stages.stages import Stages
+from jaxloupe.stages.stages import Stages, TextOptions
 
 
 def dump_jaxpr(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
@@ -27,7 +27,7 @@ def dump_jaxpr(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
             f:f32[3] = add c e
           in (f,) }
     """
-    return Stages(capture_with_inputs(resolve_call(fun, args, kwargs))[0]).text("jaxpr")
+    return Stages(capture_with_inputs(resolve_call(fun, args, kwargs))[0]).text("jaxpr", TextOptions())
 
 
 def dump_hlo_graph(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:

@@ -25,8 +25,6 @@ from jaxloupe.core.graph import Region
 from jaxloupe.core.units import bytes_text
 from jaxloupe.draw.explorer.answers import Answers, Measure, Outline, OutlineRow, Remark, Unit
 from jaxloupe.draw.explorer.data import AS_DRAWN
-from jaxloupe.stages.saved.stages import SavedStages
-from jaxloupe.stages.stages import Stages
 
 MAX_CONSTANT_BYTES = 1_000_000
 
@@ -43,20 +41,19 @@ _STACK = re.compile(r"\[0\.\.\d+\]$")
 
 
 def answers_of(
-    stages: Stages | SavedStages,
     graph: Region,
+    main: Region,
+    capture: Capture | None,
     platform: str,
     *,
-    is_compiled: bool,
+    is_compiled: bool = False,
     color: str | None = None,
     edits: Mapping[Cell, Sequence[Change]] | None = None,
     times: Times | None = None,
     measure: Measure | None = None,
 ) -> Answers:
-    """`graph` is the stage that is drawn, and `measure` a further shading to start with."""
-    main, cells = stages.graph(None), cells_of(graph)
-    capture = stages.capture if isinstance(stages, Stages) else None
-    costs = cell_costs(graph, platform)
+    """`graph` is the stage that is drawn, `main` the default one, and `measure` a further shading to start with."""
+    cells, costs = cells_of(graph), cell_costs(graph, platform)
     main_costs = costs if graph is main else cell_costs(main, platform)
     outline = _outline(cells_of(main), main_costs, capture, times, is_drawn=graph is main)
     answers = Answers(_measures(cells, costs, measure), outline=outline)
@@ -67,19 +64,12 @@ def answers_of(
     if capture:
         answers.lists["Findings"] = _findings(lint_table(capture, main, MAX_CONSTANT_BYTES), cells)
         answers.quote = quoted
+    elif not any(cell.node.instruction for cell in cells.top):  # `Values` keep no capture that holds tracers.
+        note = "For parameters and lint findings, draw the `Program` that `trace` gives."
+        answers.outline, answers.quote = outline._replace(note=note), quoted
     if is_compiled:
         answers.lists["Kernels"] = list(_kernels(graph, platform))
     return answers
-
-
-def answers_of_values(graph: Region, capture: Capture | None, platform: str, measure: Measure) -> Answers:
-    """`Values` keep no capture that holds the tracers of a trace around it."""
-    cells, costs = cells_of(graph), cell_costs(graph, platform)
-    outline = _outline(cells, costs, capture, None, is_drawn=True)
-    lists = {"Findings": _findings(lint_table(capture, graph, MAX_CONSTANT_BYTES), cells)} if capture else {}
-    if capture is None:
-        outline = outline._replace(note="For parameters and lint findings, draw the `Program` that `trace` gives.")
-    return Answers(_measures(cells, costs, measure), lists, outline, measure.name, quoted)
 
 
 def _measures(cells: Cells, costs: Mapping[Cell, Cost], extra: Measure | None) -> list[Measure]:

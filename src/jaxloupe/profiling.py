@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import time
 from collections.abc import Callable
@@ -22,16 +21,15 @@ from jaxloupe.capture.capture import capture_with_inputs
 from jaxloupe.core.cells import cells_of
 from jaxloupe.core.nesting import room_to_nest
 from jaxloupe.core.table import Table
-from jaxloupe.core.units import seconds_text
+from jaxloupe.core.units import first_few, seconds_text
 from jaxloupe.draw.explorer.answers import Measure
 from jaxloupe.draw.folding.fit import Folder
 from jaxloupe.draw.folding.focus import focus_name
 from jaxloupe.draw.folding.shading import ByAmount
-from jaxloupe.draw.page import DEFAULT_BUDGET, checked_budget, fitted_page
+from jaxloupe.draw.page import DEFAULT_BUDGET, checked_budget
 from jaxloupe.draw.picture import Picture
-from jaxloupe.panels import answers_of
 from jaxloupe.program import Program
-from jaxloupe.run.inputs import PlacedInputs, check_runnable
+from jaxloupe.run.inputs import PlacedInputs, check_runnable, restoring
 from jaxloupe.run.profiler import Stopwatch
 from jaxloupe.run.trace_events import Traced
 from jaxloupe.run.trace_files import HOW_TO_RECORD, read_trace, trace_file
@@ -100,11 +98,7 @@ class Profile:
         figures = time_figures(self._times, None if is_compiled else cell_costs(graph, self.program._platform))
         folder = Folder(cells_of(graph), focus_name(focus), ByAmount(figures))
         measure = Measure("time", "seconds", {cell: figures.amount(cell) for cell in figures.cells})
-        stages, platform = self.program._stages, self.program._platform
-        answers = functools.partial(
-            answers_of, stages, graph, platform, is_compiled=is_compiled, times=self._times, measure=measure
-        )
-        return Picture(fitted_page(folder, budget), folder.title, answers)
+        return self.program._picture(graph, folder, budget, is_compiled=is_compiled, times=self._times, measure=measure)
 
     def _heading(self) -> list[str]:
         calls = f"{self._calls:,} call{'s' * (self._calls > 1)}"
@@ -150,7 +144,7 @@ def profile(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
     with room_to_nest():
         launches = launches_of(stages.graph("optimized"), jax.default_backend())
     inputs = PlacedInputs(capture, compiled, values)
-    with inputs.restored():
+    with restoring(inputs.refs):
         stopwatch = Stopwatch(capture.name, compiled, inputs)
         seconds, calls = stopwatch.timed()
         trace = stopwatch.profiled(min(calls, max(1, _MAX_EVENTS // (launches + 1))))
@@ -199,9 +193,8 @@ def load_profile(path: str | os.PathLike[str]) -> Profile:
         runs = runs_in(main.events, graph, program._platform)
         times = times_of(graph, program._platform, runs)
     if others:
-        names = [f"{own.name.removeprefix('jit_')} ({seconds_text(busy)})" for busy, own in others[:_PRINTED_NAMES]]
-        more = f" and {len(others) - len(names):,} more" if len(others) > len(names) else ""
-        times.notes.append(f"Other programs in the trace: {', '.join(names)}{more}.")
+        names = [f"{own.name.removeprefix('jit_')} ({seconds_text(busy)})" for busy, own in others]
+        times.notes.append(f"Other programs in the trace: {first_few(names, _PRINTED_NAMES)}.")
     times.notes.extend(filter(None, [choice]))
     return Profile(program, times, len(runs), None)
 

@@ -25,6 +25,7 @@ from jaxloupe.colors import ByEdit, Color, shading_for
 from jaxloupe.core.cells import cells_of
 from jaxloupe.core.collector import without_full_collections
 from jaxloupe.core.figures import By, check_by
+from jaxloupe.core.graph import Region
 from jaxloupe.core.nesting import room_to_nest
 from jaxloupe.core.table import Table
 from jaxloupe.draw.folding.fit import Folder
@@ -35,7 +36,7 @@ from jaxloupe.draw.whole import Graph
 from jaxloupe.errors import JaxloupeError
 from jaxloupe.panels import MAX_CONSTANT_BYTES, answers_of
 from jaxloupe.stages.saved.stages import SavedStages
-from jaxloupe.stages.stages import Platform, Stage, Stages
+from jaxloupe.stages.stages import Platform, Stage, Stages, TextOptions
 
 
 class Program:
@@ -92,7 +93,7 @@ class Program:
         if (constants or shardings) and not compact:
             option = "constants" if constants else "shardings"
             raise ValueError(f"{option}=True is an option of the compact listing. Pass compact=True too.")
-        return self._stages.text(stage, source, compact, constants, shardings)
+        return self._stages.text(stage, TextOptions(source, compact, constants, shardings))
 
     def graph(self, stage: Stage | None = None) -> Graph:
         """Every operation of a stage, with all nested bodies."""
@@ -140,10 +141,11 @@ class Program:
             marks = EditMarks(_traced(against, "against="), _traced(self, "against=")).marks
             folder = Folder(cells_of(graph), focus_name(focus), ByEdit(marks), marks)
         is_compiled = (stage or (stages.stages[0] if isinstance(stages, SavedStages) else "")) == "optimized"
-        answers = functools.partial(
-            answers_of, stages, graph, self._platform, is_compiled=is_compiled, color=color, edits=marks
-        )
-        return Picture(fitted_page(folder, budget), folder.title, answers)
+        return self._picture(graph, folder, budget, is_compiled=is_compiled, color=color, edits=marks)
+
+    def _picture(self, graph: Region, folder: Folder, budget: int, **more: Any) -> Picture:
+        given = graph, self._stages.graph(None), self._stages.capture, self._platform
+        return Picture(fitted_page(folder, budget), folder.title, lambda: answers_of(*given, **more))
 
     def summary(self, depth: int | None = None) -> Table[SummaryRow]:
         """The layers as a tree in call order, with equal ones folded into one row. It needs no weights and no compile.
@@ -159,10 +161,9 @@ class Program:
 
     @without_full_collections()
     def _summary(self, depth: int | None, times: Times | None) -> Table[Any]:
-        graph, traced = self._stages.graph(None), isinstance(self._stages, Stages) and self._stages.capture
+        graph, capture = self._stages.graph(None), self._stages.capture
         with room_to_nest():
-            tree = CallTree(cells_of(graph))
-            return summary_table(tree, cell_costs(graph, self._platform), traced or None, depth, times)
+            return summary_table(CallTree(cells_of(graph)), cell_costs(graph, self._platform), capture, depth, times)
 
     def residuals(self, by: By = "line") -> Table[Residual]:
         """What the forward pass keeps for the backward pass, grouped as in `cost`. These are the arrays of `jax.vjp`.

@@ -10,8 +10,7 @@ import numpy as np
 import programs
 import pytest
 from catalogue import CATALOGUE
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from jax import lax
 from random_programs import ARGUMENTS, BINARY, BLOCKS, UNARY, Statement, apply, function_of, statements
 from support import line_with, python, shown

@@ -9,8 +9,7 @@ import numpy as np
 import optax
 import pytest
 from flax import linen, nnx
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from stacks import DEPTH, FRAMEWORKS, LAYOUTS, EquinoxDense, LinenNet, X, loss_of, network
 from support import SVG, line_with, shown
 

@@ -12,8 +12,7 @@ import pytest
 import random_programs
 from drawn_edges import check_edges
 from flax import nnx
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from jax.extend.core import Var, jaxprs_in_params
 from support import executed, line_with, parsed, shown, size_of
 

@@ -14,8 +14,7 @@ import numpy as np
 import pytest
 from drawn_edges import check_edges, read_edges
 from flax import nnx
-from hypothesis import example, given, settings
-from hypothesis import strategies as st
+from hypothesis import example, given, settings, strategies as st
 from support import shown
 
 import jaxloupe as jl

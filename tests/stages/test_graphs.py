@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import programs
 import pytest
-from hypothesis import example, given
-from hypothesis import strategies as st
+from hypothesis import example, given, strategies as st
 from jax import lax
 from jax.experimental import pallas
 from jax.extend.core import Primitive, jaxprs_in_params

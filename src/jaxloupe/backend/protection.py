@@ -22,12 +22,14 @@ def is_write_protected(address: int) -> bool:
     except IndexError:
         outlet, inlet = os.pipe()
         reader, writer = FileIO(outlet, "r", closefd=False), FileIO(inlet, "w", closefd=False)
-    writer.write(byte)
     try:
+        writer.write(byte)
         reader.readinto(byte)
-    except OSError:
+    except BaseException as error:
         os.close(reader.fileno())
         os.close(writer.fileno())
-        return True
+        if isinstance(error, OSError):
+            return True
+        raise
     idle.append((reader, writer))
     return False

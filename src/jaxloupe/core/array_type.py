@@ -9,6 +9,8 @@ import math
 import re
 from collections.abc import Iterable
 
+from jaxloupe.core.text import printable
+
 _BITS = re.compile(r"(?:bf|f|i|s|u|c)(\d+)")
 _OTHER_BITS = {"bool": 8, "pred": 8, "key<fry>": 64}
 _OTHER_KEY_BITS = 128
@@ -36,23 +38,24 @@ class ArrayType:
     @functools.cached_property
     def text(self) -> str:
         """`f32[3]`: what listings and fingerprints show."""
-        return self.own_name or f"{self.dtype}[{','.join(map(str, self.shape))}]"
+        return self.own_name or self._split(())
 
     @functools.cached_property
     def shown(self) -> str:
         """`f32[64@data,4]`, or `f32[8,4]{data}` under `shard_map`: what pictures show."""
-        if self.own_name or not (self.split_axes):
-            return self.text
-        lengths = [
-            f"{length}@({','.join(map(str, axes))})"
-            if isinstance(axes, tuple)
-            else f"{length}@{axes}"
-            if axes
-            else length
-            for length, axes in itertools.zip_longest(self.shape, self.sharding or self.placement)
-        ]
         varying = f"{{{','.join(self.varying)}}}" if self.varying else ""
-        return f"{self.dtype}[{','.join(map(str, lengths))}]{varying}"
+        return self.own_name or self._split(self.sharding or self.placement) + varying
+
+    @property
+    def sharded_text(self) -> str:
+        """`text` as JAX writes it, with explicit mesh axes: `Ref{f32[64@data,4@(x,y)]}`."""
+        own = printable(self._split(self.sharding))
+        return (re.sub(r"\w+\[.*\]", lambda _: own, self.own_name) or own) if self.sharding else self.text
+
+    def _split(self, entries: tuple[object, ...]) -> str:
+        names = (f"({','.join(map(str, axes))})" if isinstance(axes, tuple) else axes for axes in entries)
+        lengths = (f"{n}@{axes}" if axes else str(n) for n, axes in itertools.zip_longest(self.shape, names))
+        return f"{self.dtype}[{','.join(lengths)}]"
 
     @functools.cached_property
     def split_axes(self) -> tuple[str, ...]:

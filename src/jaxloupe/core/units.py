@@ -1,8 +1,9 @@
-"""Numbers as people say them, to three figures."""
+"""Numbers and lists as people say them."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 
 
 def _scaled(number: float, units: Sequence[str]) -> str:
@@ -32,3 +33,14 @@ def share_text(share: float) -> str:
 
 def number_text(number: float) -> str:
     return f"{number:.3g}"
+
+
+def first_few(names: Iterable[str], limit: int) -> str:
+    names = list(names)
+    return ", ".join(names[:limit]) + f" and {len(names) - limit:,} more" * (len(names) > limit)
+
+
+def runs_text(numbers: Iterable[int]) -> str:
+    """`0..3,5`, of sorted numbers."""
+    runs = ([n for _, n in run] for _, run in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]))
+    return ",".join(f"{run[0]}..{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)

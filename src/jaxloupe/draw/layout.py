@@ -73,7 +73,8 @@ def lay_out(source: str, output_format: str, timeout: float | None = DEFAULT_TIM
 def svgs_of(sources: Iterator[str], timeout: float | None, meanwhile: Callable[[], object]) -> list[str]:
     """Many of our own graphs, in a few batches, since starting Graphviz takes longer than a small layout.
 
-    It works on each batch while the next is made, and on the last during `meanwhile`.
+    It works on each batch while the next is made, and on the last during `meanwhile`. Batches overlap, so all
+    have ended or failed within `timeout` of the last one's start.
     """
 
     def from_here(count: int) -> list[str]:
@@ -146,10 +147,8 @@ def _complaint(stderr: bytes) -> str:
 
 def install_command() -> str:
     systems = [platform.system()]
-    try:
+    with contextlib.suppress(OSError):
         release = platform.freedesktop_os_release()
         systems += [release["ID"], *release.get("ID_LIKE", "").split()]
-    except OSError:
-        pass
     known = (_INSTALL_COMMANDS[system] for system in systems if system in _INSTALL_COMMANDS)
     return next(known, "conda install -c conda-forge graphviz")

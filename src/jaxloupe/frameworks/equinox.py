@@ -8,8 +8,7 @@ from typing import Any
 
 import equinox as eqx
 import jax
-from equinox import Module as Module
-from equinox import Partial as Partial
+from equinox import Module as Module, Partial as Partial
 from jaxtyping import PyTree
 
 

@@ -28,30 +28,22 @@ class PlacedInputs:
     """On their devices already, as those of a training step are, so that no transfer is timed."""
 
     def __init__(self, capture: Capture, compiled: jax.stages.Compiled, values: Sequence[Any]) -> None:
-        self._capture = capture
         self._donated = [info.donated for info in jax.tree.leaves(compiled.args_info)]
-        has_refs = any(isinstance(value, jax.Ref) for value in values) or captured_refs(capture)
-        shardings = [None] * len(values) if has_refs else compiled.input_shardings[0]
+        self.refs = [*(value for value in values if isinstance(value, jax.Ref)), *captured_refs(capture)]
+        shardings = [None] * len(values) if self.refs else compiled.input_shardings[0]
         self._values = [
             value if isinstance(value, jax.Ref) else jax.device_put(value, sharding)
             for value, sharding in zip(values, shardings, strict=True)
         ]
-        self._refs = [*(value for value in values if isinstance(value, jax.Ref)), *captured_refs(capture)]
-        self._contents = [ref[...] for ref in self._refs]
+        self._contents = [ref[...] for ref in self.refs]
 
     def fresh(self) -> list[Any]:
         """For one call, which may overwrite the donated ones and the refs."""
-        _write(self._refs, self._contents)
+        _write(self.refs, self._contents)
         pairs = zip(self._values, self._donated, strict=True)
         copies = [jax.device_put(value, may_alias=False) if donated else value for value, donated in pairs]
         jax.block_until_ready([value for value in copies if isinstance(value, jax.Array)])
         return copies
-
-    def wait_for_refs(self) -> None:
-        jax.block_until_ready(self._refs)
-
-    def restored(self) -> contextlib.AbstractContextManager[None]:
-        return restoring(self._refs)
 
 
 @contextlib.contextmanager

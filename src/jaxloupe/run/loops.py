@@ -22,17 +22,15 @@ class Loop:
     lead = 0
     """How many axes each value has in front of those of its type."""
     numpy: Any = jnp
+    _run_body: Callable[..., list[Any]] = staticmethod(equations.run_body)
 
     def __init__(self, eqn: JaxprEqn, operands: Sequence[Any], compiled: dict[Hashable, Any]) -> None:
         self._compiled = compiled
-        self.eqn, self.operands = eqn, list(map(self._as_operand, operands))
+        self.eqn, self.operands = eqn, list(map(jnp.asarray, operands) if self.numpy is jnp else operands)
         *tests, self.body = jaxprs.bodies_of(eqn)
         self._test = tests[0] if tests else None
         self.fixed, self.carried = jaxprs.loop_operand_counts(eqn)
         self.start = self.operands[self.fixed : self.fixed + self.carried]
-
-    def _as_operand(self, value: Any) -> Any:
-        return jnp.asarray(value)
 
     def repeat(self, first: Any, end: Any, step: Callable[[Any, Any], Any], state: Any) -> Any:
         return lax.fori_loop(first, end, step, state)
@@ -51,9 +49,12 @@ class Loop:
         slices = [lax.dynamic_index_in_dim(whole, self.position(trip), keepdims=False) for whole in scanned]
         return [*operands[: self.fixed], *carry, *slices]
 
-    def step(self, operands: Sequence[Any], carry: Sequence[Any], trip: Any) -> list[Any]:
+    def _ran(self, body: jaxprs.SubJaxpr, operands: Sequence[Any], carry: Sequence[Any], trip: Any) -> list[Any]:
         given = self.given(operands, carry, trip)
-        new = _call(self.body, given)[: self.carried]
+        return self._run_body(body, [given[position] for position in body.feeds or ()])
+
+    def step(self, operands: Sequence[Any], carry: Sequence[Any], trip: Any) -> list[Any]:
+        new = self._ran(self.body, operands, carry, trip)[: self.carried]
         if self._test is None or not self._test.jaxpr.outvars[0].aval.shape:  # type: ignore[attr-defined]
             return new
         going = self._is_going(operands, carry)
@@ -62,7 +63,7 @@ class Loop:
 
     def _is_going(self, operands: Sequence[Any], carry: Sequence[Any]) -> Bool[Array, "..."]:
         assert self._test is not None
-        return jnp.asarray(_call(self._test, self.given(operands, carry, 0))[0])
+        return self.numpy.asarray(self._ran(self._test, operands, carry, 0)[0])
 
     def trips(self, index: tuple[int, ...]) -> int:
         """How many the lane of this element makes."""
@@ -87,18 +88,9 @@ class SteppedLoop(Loop):
 
     numpy = np
 
-    def __init__(
-        self,
-        eqn: JaxprEqn,
-        operands: Sequence[Any],
-        call: Callable[[jaxprs.SubJaxpr, Sequence[Any]], list[Any]],
-        lead: int,
-    ) -> None:
+    def __init__(self, eqn: JaxprEqn, operands: Sequence[Any], call: Callable[..., list[Any]], lead: int) -> None:
         super().__init__(eqn, operands, {})
         self._run_body, self.lead = call, lead
-
-    def _as_operand(self, value: Any) -> Any:
-        return value
 
     def repeat(self, first: int, end: int, step: Callable[[Any, Any], Any], state: Any) -> Any:
         return functools.reduce(lambda state, trip: step(trip, state), range(first, end), state)
@@ -114,10 +106,6 @@ class SteppedLoop(Loop):
 
         return [*operands[: self.fixed], *carry, *map(sliced, operands[self.fixed + self.carried :])]
 
-    def _ran(self, body: jaxprs.SubJaxpr, operands: Sequence[Any], carry: Sequence[Any], trip: int) -> list[Any]:
-        given = self.given(operands, carry, trip)
-        return self._run_body(body, [given[position] for position in body.feeds or ()])
-
     def step(self, operands: Sequence[Any], carry: Sequence[Any], trip: int) -> list[Any]:
         new = self._ran(self.body, operands, carry, trip)[: self.carried]
         if self._test is None or (going := self._is_going(operands, carry)).all():
@@ -127,10 +115,6 @@ class SteppedLoop(Loop):
             return np.where(np.expand_dims(going, tuple(range(going.ndim, new.ndim))), new, old)
 
         return [on_host(chosen, *pair) for pair in zip(new, carry, strict=True)]
-
-    def _is_going(self, operands: Sequence[Any], carry: Sequence[Any]) -> Any:
-        assert self._test is not None
-        return np.asarray(self._ran(self._test, operands, carry, 0)[0])
 
     @functools.cached_property
     def _counts(self) -> Any:
@@ -158,7 +142,3 @@ def on_host(move: Callable[..., Any], *values: Any) -> Any:
         return move(*map(np.asarray, values))
     moved = move(*(np.asarray(jax.random.key_data(value)) for value in values))
     return jax.random.wrap_key_data(moved, impl=jax.random.key_impl(values[0]))
-
-
-def _call(body: jaxprs.SubJaxpr, given: Sequence[Any]) -> list[Any]:
-    return equations.run_body(body, [given[position] for position in body.feeds or ()])

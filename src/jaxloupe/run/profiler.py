@@ -35,7 +35,7 @@ class Stopwatch:
         with around():
             start = time.perf_counter()
             results = jax.block_until_ready(self._compiled(*values))
-            self._inputs.wait_for_refs()
+            jax.block_until_ready(self._inputs.refs)
             jax.effects_barrier()
             seconds = time.perf_counter() - start
         del results  # Freeing them is no part of the call.

@@ -6,7 +6,7 @@ import contextlib
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, Literal, TypeVar, get_args
+from typing import Any, Literal, NamedTuple, TypeVar, get_args
 
 import jax
 
@@ -22,7 +22,7 @@ from jaxloupe.core.status import status
 from jaxloupe.core.text import check_choice
 from jaxloupe.errors import JaxloupeError
 from jaxloupe.stages.annotations import annotate_hlo
-from jaxloupe.stages.comments import lines_text
+from jaxloupe.stages.comments import lines_by_key, lines_text
 from jaxloupe.stages.hlo import stablehlo_text
 from jaxloupe.stages.hlo.assignment import Assignment, read_assignment
 from jaxloupe.stages.hlo.carrier import OriginCarrier
@@ -39,6 +39,18 @@ from jaxloupe.stages.jaxpr.text import jaxpr_text
 Stage = Literal["jaxpr", "stablehlo", "hlo", "optimized"]
 Platform = Literal["cpu", "cuda", "rocm", "tpu"]
 T = TypeVar("T")
+
+
+class TextOptions(NamedTuple):
+    source: bool = False
+    compact: bool = False
+    constants: bool = False
+    shardings: bool = False
+
+
+def _checked(stage: Stage | None) -> Stage:
+    check_choice("stage", "jaxpr" if stage is None else stage, get_args(Stage))
+    return stage or "jaxpr"
 
 
 class Stages:
@@ -63,20 +75,11 @@ class Stages:
     def including(self, packages: tuple[str, ...]) -> Stages:
         return Stages(self.capture.including(checked_packages(packages)), self.platform)
 
-    def text(
-        self,
-        stage: Stage | None,
-        source: bool = False,
-        compact: bool = False,
-        constants: bool = False,
-        shardings: bool = False,
-    ) -> str:
-        stage = "jaxpr" if stage is None else stage
-        check_choice("stage", stage, get_args(Stage))
-        if compact and stage != "jaxpr":
+    def text(self, stage: Stage | None, options: TextOptions) -> str:
+        checked = _checked(stage)
+        if options.compact and checked != "jaxpr":
             raise ValueError(f"compact=True is a listing of the 'jaxpr' stage, not of {stage!r}.")
-        options = stage, source, compact, constants, shardings
-        return self._once(("text", *options), lambda: self._text(*options))
+        return self._once(("text", checked, options), lambda: self._text(checked, *options))
 
     def _text(self, stage: Stage, source: bool, compact: bool, constants: bool, shardings: bool) -> str:
         if stage == "stablehlo":
@@ -85,8 +88,7 @@ class Stages:
                 return plain
             located = lowering.stablehlo_with_locations(self.lowered())
             return stablehlo_text.with_source_lines(plain, located, self._carrier)
-        found = source_lines(self.graph(stage)) if source else ()
-        lines = {node.key: lines_text(frames) for node, frames in found if node.kind == "operation"}
+        lines = lines_by_key(self.graph(stage)) if source else {}
         if stage != "jaxpr":
             return self._listing(stage).commented(lines) if source else self._listing(stage).text
         if not compact:
@@ -98,11 +100,9 @@ class Stages:
             return values_or_digest(value, self.capture.constant_digests.get(id(value)))
 
     def graph(self, stage: Stage | None) -> Region:
-        stage = "jaxpr" if stage is None else stage
-        check_choice("stage", stage, get_args(Stage))
-        if stage == "stablehlo":
+        if (checked := _checked(stage)) == "stablehlo":
             raise ValueError("The 'stablehlo' stage is text only. 'hlo' is the same program, and has a graph.")
-        return self._once(("graph", stage), lambda: self._graph(stage))
+        return self._once(("graph", checked), lambda: self._graph(checked))
 
     def kept(self, compute: Callable[[Capture], T]) -> T:
         """`compute(self.capture)`, once."""

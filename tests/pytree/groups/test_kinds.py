@@ -15,8 +15,7 @@ import optax
 import pytest
 from flax import linen, nnx, struct
 from flax.training.train_state import TrainState
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import jaxloupe as jl
 from jaxloupe.pytree.groups import classes

@@ -11,7 +11,7 @@ from jaxloupe.capture.capture import Capture, definition_line
 from jaxloupe.core.array_type import bytes_of
 from jaxloupe.core.cells import Cell, Cells
 from jaxloupe.core.origin import Path
-from jaxloupe.core.units import bytes_text
+from jaxloupe.core.units import bytes_text, first_few
 
 _MAX_NAMED = 5
 
@@ -33,11 +33,10 @@ def unused_arguments(cells: Cells, capture: Capture) -> Iterator[tuple[str, str]
             unused.setdefault(path[0], Counter())["".join(part)] += bytes_of(cell.node.types)
 
     for parts in sorted(unused.values(), key=lambda parts: -parts.total()):
-        names = [name for name, _ in parts.most_common(_MAX_NAMED)]
-        rest = f" and {len(parts) - len(names):,} more" if len(parts) > len(names) else ""
+        names = first_few((name for name, _ in parts.most_common()), _MAX_NAMED)
         yield (
             definition_line(capture),
-            f"No result depends on the values of {', '.join(names)}{rest} ({bytes_text(parts.total())})."
+            f"No result depends on the values of {names} ({bytes_text(parts.total())})."
             " Use them, or leave them out of the call.",
         )
 

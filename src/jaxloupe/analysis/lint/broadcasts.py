@@ -33,7 +33,6 @@ def outer_broadcasts(cells: Cells, around: Surroundings) -> Iterator[tuple[str, 
         return
     from_data, matrices = _from_data(cells), _used_as_matrices(cells)
     axes = _unit_axes(cells, from_data)
-    findings: dict[str, str] = {}
     for cell, column, row in suspects:
         if (
             axes.get(column, _Axis.MADE) < _Axis.ARGUMENT
@@ -48,13 +47,12 @@ def outer_broadcasts(cells: Cells, around: Surroundings) -> Iterator[tuple[str, 
             continue
         if source_behind(column, traits.REARRANGING) == source_behind(row, traits.REARRANGING):
             continue  # `x - x.ravel()` can only be meant to give all pairs.
-        findings.setdefault(
+        yield (
             cell.origin.line_text,
             f"{cell.node.op} broadcasts {type_of(column)} against {type_of(row)} to {cell.node.types[0]}, which"
             " pairs each element with every other. Drop the last axis with [..., 0]. If you mean it, say so with"
             " [..., None, :] on the other side.",
         )
-    yield from findings.items()
 
 
 def _column_and_row(cell: Cell) -> tuple[Source, Source] | None:

@@ -17,7 +17,7 @@ from jaxloupe.core import traits
 from jaxloupe.core.array_type import bytes_of
 from jaxloupe.core.cells import Cell, Cells, Source
 from jaxloupe.core.origin import Path
-from jaxloupe.core.units import bytes_text
+from jaxloupe.core.units import bytes_text, first_few
 
 MIN_BYTES = 32_000_000
 _MAX_ANCESTORS = 8
@@ -134,7 +134,7 @@ def _message(capture: Capture, missed: list[Cell], paths: dict[Cell, Path], dona
     found = dict.fromkeys(next(filter(is_whole, own), own[-1]) for own in prefixes)
     parts = [part for part in found if missed_sizes[part] >= _bytes(missed) / 100] or list(found)
     names = ["".join(part) for part in parts]
-    listed = ", ".join(names[:_MAX_NAMED]) + (f" and {len(names) - _MAX_NAMED:,} more" * (len(names) > _MAX_NAMED))
+    listed = first_few(names, _MAX_NAMED)
 
     if capture.jit_library == "equinox":
         remedy = 'give the jit donate="all", or donate="all-except-first" with all that you still need put first'

@@ -20,7 +20,6 @@ _HANDING_ON = traits.REARRANGING | traits.MARKERS | traits.RESHARDS | {"all_gath
 def layers_without_dtype(cells: Cells) -> Iterator[tuple[str, str]]:
     """A norm that works in float32 does no harm if its result is narrowed again before the next product."""
     causes: dict[Source, Cell] = {}
-    findings: dict[str, str] = {}
     for cell in cells.all:
         node = cell.node
         if cell.origin.backward:
@@ -36,12 +35,11 @@ def layers_without_dtype(cells: Cells) -> Iterator[tuple[str, str]]:
                 continue
             if node.op in traits.PRODUCTS:
                 if not is_called_by(cell, "flax") or _is_in_layer_without_dtype(cell):
-                    findings.setdefault(cause.origin.line_text, _message(cause))
+                    yield cause.origin.line_text, _message(cause)
             elif node.kind != "output":
                 causes.setdefault(Source(cell, result), cause)
             elif node.types[0].size >= wide.size:  # Running statistics are smaller.
-                findings.setdefault(cause.origin.line_text, _message(cause))
-    yield from findings.items()
+                yield cause.origin.line_text, _message(cause)
 
 
 def _promotes_input(convert: Cell) -> bool:

@@ -31,7 +31,6 @@ def reused_keys(cells: Cells, around: Surroundings) -> Iterator[tuple[str, str]]
     needed = sorted(sources, key=lambda cell: cell.index)
     values = KeyValues(needed, around)
     last_uses: dict[int, Cell] = {}
-    findings: dict[str, str] = {}
     for use in needed:
         if not _is_use(use, around):
             continue
@@ -41,14 +40,13 @@ def reused_keys(cells: Cells, around: Surroundings) -> Iterator[tuple[str, str]]
         earlier = dict.fromkeys(filter(None, map(last_uses.get, numbers)))
         last_uses.update(dict.fromkeys(numbers, use))
         if other := next((other for other in earlier if _are_separate_uses(other, use)), None):
-            findings.setdefault(use.origin.line_text, _twice(other, use))
+            yield use.origin.line_text, _twice(other, use)
         elif trips := _trips_with_one_key(use, key, around.loops(use)):
-            findings.setdefault(
+            yield (
                 use.origin.line_text,
                 f"The same key is {_verb(use)} on {trips}, so all trips get the same numbers. Scan over"
                 f" jax.random.split(key, n), or use jax.random.fold_in(key, i). {_IF_MEANT}",
             )
-    yield from findings.items()
 
 
 def _is_use(cell: Cell, around: Surroundings) -> bool:

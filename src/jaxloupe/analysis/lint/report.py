@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import numbers
+from collections.abc import Iterable
 
 from jaxloupe.analysis.lint.arguments import unused_arguments
 from jaxloupe.analysis.lint.broadcasts import outer_broadcasts
@@ -19,6 +19,7 @@ from jaxloupe.analysis.lint.upcasts import upcasts
 from jaxloupe.capture.capture import Capture
 from jaxloupe.core.cells import cells_of
 from jaxloupe.core.graph import Region
+from jaxloupe.core.grouping import grouped
 from jaxloupe.core.table import Table
 
 
@@ -34,16 +35,20 @@ def lint_table(capture: Capture, graph: Region, max_constant_bytes: float) -> Ta
         raise TypeError(f"max_constant_bytes must be a number of bytes, not {max_constant_bytes!r}.")
     cells = cells_of(graph)
     around = Surroundings(cells, capture)
-    rules = {
+    rules: dict[str, Iterable[tuple[str, str]]] = {
         "unrolled-loop": unrolled_loops(cells, capture.origins.frames),
         "callback-in-loop": callbacks_in_loops(cells),
         "large-constant": large_constants(cells, capture.fixed, max_constant_bytes),
-        "upcast": itertools.chain(layers_without_dtype(cells), upcasts(cells)),
+        "upcast": [*_first_on_each_line(layers_without_dtype(cells)), *_first_on_each_line(upcasts(cells))],
         "unused-argument": unused_arguments(cells, capture),
         "missed-donation": missed_donations(cells, capture),
-        "outer-broadcast": outer_broadcasts(cells, around),
-        "reused-key": reused_keys(cells, around),
+        "outer-broadcast": _first_on_each_line(outer_broadcasts(cells, around)),
+        "reused-key": _first_on_each_line(reused_keys(cells, around)),
     }
     return Table(
         Finding, dict.fromkeys(Finding(rule, *found) for rule, findings in rules.items() for found in findings)
     )
+
+
+def _first_on_each_line(findings: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
+    return [own[0] for own in grouped(findings, lambda finding: finding[0]).values()]

@@ -20,7 +20,6 @@ _CONVERT = "convert_element_type"
 def upcasts(cells: Cells) -> Iterator[tuple[str, str]]:
     # What was widened, on purpose or by a promotion that is reported, goes on to promote all that it meets.
     widened: set[Cell] = set()
-    findings: dict[str, str] = {}
     for cell in cells.all:
         if cell.origin.backward or not cell.wires:
             continue
@@ -29,12 +28,11 @@ def upcasts(cells: Cells) -> Iterator[tuple[str, str]]:
             if cell.node.op == _CONVERT and operands[0].bits > result.bits:
                 continue
             if (widened or cell.node.op == "dot_general") and (message := _promotion(cell, widened)):
-                findings.setdefault(cell.origin.line_text, message)
+                yield cell.origin.line_text, message
             if any(0 < operand.bits < result.bits for operand in operands):
                 widened.add(cell)
         if any(wire.cell in widened and _float(wire.cell, wire.result).bits for wire in cell.wires):
             widened.add(cell)
-    yield from findings.items()
 
 
 def _float(cell: Cell, result: int = 0) -> ArrayType:

@@ -6,7 +6,7 @@ import bisect
 import itertools
 from collections.abc import Iterable, Sequence
 
-from jaxloupe.analysis.memory.buffers import Buffer, Peak, Value, buffers_in, value_of
+from jaxloupe.analysis.memory.buffers import Buffer, Peak, Value, buffers_in, sizes_over_time, value_of
 from jaxloupe.core import traits
 from jaxloupe.core.cells import Cell, cells_of
 from jaxloupe.core.graph import Node, Region
@@ -22,11 +22,7 @@ def assigned_peak(main: Region, assignment: Assignment) -> Peak:
     temporaries = {buffer: extent for buffer, extent in extents.items() if extent.allocation.use == "temporary"}
     _hand_over(temporaries)
 
-    changes = [0] * (timeline.now + 2)
-    for buffer in temporaries:
-        changes[buffer.start] += buffer.bytes
-        changes[buffer.end + 1] -= buffer.bytes
-    sizes = list(itertools.accumulate(changes))
+    sizes = sizes_over_time({buffer: buffer.end for buffer in temporaries}, timeline.now)
     peak = sizes.index(max(sizes))
     return Peak(arguments, list(outputs.values()), [b for b in temporaries if b.start <= peak <= b.end])
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from jaxloupe.core import traits
@@ -51,6 +51,14 @@ def value_of(operand: Operand, values: Sequence[Value]) -> Value:
     assert isinstance(operand, Port)
     value = values[operand.node]
     return value if operand.result == WHOLE else [value[operand.result]]
+
+
+def sizes_over_time(ends: Mapping[Buffer, int], last: int) -> list[int]:
+    changes = [0] * (last + 2)
+    for buffer, end in ends.items():
+        changes[buffer.start] += buffer.bytes
+        changes[end + 1] -= buffer.bytes
+    return list(itertools.accumulate(changes))
 
 
 class Lifetimes:

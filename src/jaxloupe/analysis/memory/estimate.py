@@ -7,7 +7,7 @@ import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
-from jaxloupe.analysis.memory.buffers import Buffer, Lifetimes, Peak, buffers_in, size_of
+from jaxloupe.analysis.memory.buffers import Buffer, Lifetimes, Peak, buffers_in, size_of, sizes_over_time
 from jaxloupe.core import traits
 from jaxloupe.core.cells import Cell, cells_of
 from jaxloupe.core.graph import Region
@@ -49,11 +49,7 @@ def _alive_at_peak(region: Region, cells: Sequence[Cell], lives: Lifetimes, room
     for buffer in _lodgers(ends, rooms):
         del ends[buffer]
 
-    changes = [0] * (len(region.nodes) + 1)
-    for buffer, end in ends.items():
-        changes[buffer.start] += buffer.bytes
-        changes[end + 1] -= buffer.bytes
-    sizes = list(itertools.accumulate(changes))
+    sizes = sizes_over_time(ends, len(region.nodes) - 1)
 
     by_node = {cell.node: cell for cell in cells}
     callers = ((time, node) for time, node in enumerate(region.nodes) if node.op in traits.RUN_KERNELS)

@@ -59,27 +59,20 @@ class Runner:
 
     def call(self, body: jaxprs.SubJaxpr, inputs: Sequence[Any]) -> list[Any]:
         """It lets go of each value after its last use."""
-        jaxpr, values = body.jaxpr, self.given(body, inputs)
-        last_use: dict[int, JaxprEqn | None] = {
-            id(atom): eqn for eqn in jaxpr.eqns for atom in (*eqn.outvars, *eqn.invars)
-        }
-        last_use |= dict.fromkeys(map(id, jaxpr.outvars))
+        values, last_use = dict[Any, Any](), {id(atom): eqn for eqn in body.jaxpr.eqns for atom in eqn.invars}
+        results = set(map(id, body.jaxpr.outvars))
 
-        def read(atom: Any) -> Any:
-            return self.read(atom) if isinstance(atom, Literal) else values[id(atom)]
+        def apply(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+            for atom in eqn.invars:
+                if last_use[id(atom)] is eqn and id(atom) not in results and not isinstance(atom, Literal):
+                    values.pop(atom, None)
+            made = zip(map(id, eqn.outvars), self.run(eqn, operands), strict=True)
+            return [value if key in last_use or key in results else None for key, value in made]
 
-        for eqn in jaxpr.eqns:
-            values.update(zip(map(id, eqn.outvars), self.run(eqn, list(map(read, eqn.invars))), strict=True))
-            for key in map(id, (*eqn.invars, *eqn.outvars)):
-                if last_use[key] is eqn:
-                    values.pop(key, None)
-        return list(map(read, jaxpr.outvars))
+        return jaxprs.evaluate(body._replace(constants=self.constants(body)), inputs, apply, self.read, values)
 
-    def given(self, body: jaxprs.SubJaxpr, inputs: Sequence[Any]) -> dict[int, Any]:
-        """The body's constants and inputs, by the ids of their variables."""
-        pairs = zip(body.jaxpr.constvars, body.constants, strict=True)
-        constants = {id(var): self.constant(value, var.aval) for var, value in pairs}
-        return constants | dict(zip(map(id, body.jaxpr.invars), inputs, strict=True))
+    def constants(self, body: jaxprs.SubJaxpr) -> list[Any]:
+        return [self.constant(own, var.aval) for var, own in zip(body.jaxpr.constvars, body.constants, strict=True)]
 
     def loop(self, eqn: JaxprEqn, operands: Sequence[Any]) -> Loop:
         if eqn.primitive.name == "scan" and self._is_stepped(eqn):

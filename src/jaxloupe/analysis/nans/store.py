@@ -24,7 +24,8 @@ class Store:
     """
 
     def __init__(self, body: jaxprs.SubJaxpr, inputs: Sequence[Any], runner: Runner, wanted: Sequence[Any]) -> None:
-        self._runner, self._kept = runner, runner.given(body, inputs)
+        given = zip((*body.jaxpr.constvars, *body.jaxpr.invars), (*runner.constants(body), *inputs), strict=True)
+        self._runner, self._kept = runner, {id(var): value for var, value in given}
         self.eqns = _needed(body.jaxpr.eqns, wanted)
         self._makers = {id(var): eqn for eqn in self.eqns for var in eqn.outvars}
         self._stretches = _stretches(self.eqns)

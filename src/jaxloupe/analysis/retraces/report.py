@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Iterable
 from typing import ClassVar
 
 from jaxloupe.analysis.retraces.history import FIRST_CALL, FIRST_IN_BLOCK
 from jaxloupe.core.columns import Look, TableColumn
-from jaxloupe.core.units import seconds_text
+from jaxloupe.core.units import first_few, seconds_text
 
 _MAX_CAUSES, _MAX_NAMES, _SHORT_CAUSE = 3, 3, 80
 
@@ -58,7 +57,8 @@ class Tally:
     def row(self) -> Compile:
         name = self.name
         if name is None:
-            name = f"eager {_listed(self.operations) or 'tracing'}" + f" ({_listed(self.bodies)})" * bool(self.bodies)
+            operations, bodies = (first_few(own, _MAX_NAMES) for own in (self.operations, self.bodies))
+            name = f"eager {operations or 'tracing'}" + f" ({bodies})" * bool(self.bodies)
         remarks = []
         if self.nested_traces:
             remarks.append(f"traced {_times(self.nested_traces)} inside another function")
@@ -82,12 +82,6 @@ class Tally:
         chosen = set(sorted(rank, key=rank.__getitem__)[:_MAX_CAUSES])
         rest = len(causes) - len(chosen)
         return [cause for cause in causes if cause in chosen] + [f"and {rest:,} more"] * bool(rest)
-
-
-def _listed(names: Iterable[str]) -> str:
-    names = list(names)
-    rest = len(names) - _MAX_NAMES
-    return ", ".join(names[:_MAX_NAMES]) + f" and {rest:,} more" * (rest > 0)
 
 
 def _times(count: int) -> str:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from jaxloupe.analysis.summary.tree import Branch
 from jaxloupe.core.array_type import ArrayType
+from jaxloupe.core.units import runs_text
 
 # Linen numbers its modules with a suffix.
 _NUMBERED = re.compile(r"(.*(?:\[|_))(\d+)(\](?!.*\[\d+\]).*|$)")
@@ -86,14 +87,17 @@ def _numbers_text(numbers: list[int]) -> str:
     steps = {after - before for before, after in itertools.pairwise(numbers)}
     if len(steps) == 1 and steps != {1} and len(numbers) > _MAX_LISTED:
         return f"{numbers[0]},{numbers[1]},..,{numbers[-1]}"
-    runs = [[n for _, n in run] for _, run in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
-    return ",".join(f"{run[0]}..{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    return runs_text(numbers)
 
 
-def rows_to_depth(layer: Layer, limit: int, depth: int = 0) -> Iterator[tuple[Layer, int]]:
+def _rows(layer: Layer, shown: Callable[[Layer, int], Sequence[Layer]], depth: int = 0) -> Iterator[tuple[Layer, int]]:
     yield layer, depth
-    for child in layer.children if depth < limit else ():
-        yield from rows_to_depth(child, limit, depth + 1)
+    for child in shown(layer, depth):
+        yield from _rows(child, shown, depth + 1)
+
+
+def rows_to_depth(root: Layer, limit: int) -> Iterator[tuple[Layer, int]]:
+    return _rows(root, lambda layer, depth: layer.children if depth < limit else ())
 
 
 def rows_that_fit(root: Layer, count: int) -> Iterator[tuple[Layer, int]]:
@@ -119,9 +123,4 @@ def rows_that_fit(root: Layer, count: int) -> Iterator[tuple[Layer, int]]:
             room -= len(shown.get(layer, ()))
         level = [child for layer in level for child in shown.get(layer, ())]
 
-    def rows(layer: Layer, depth: int) -> Iterator[tuple[Layer, int]]:
-        yield layer, depth
-        for child in shown.get(layer, ()):
-            yield from rows(child, depth + 1)
-
-    return rows(root, 0)
+    return _rows(root, lambda layer, depth: shown.get(layer, ()))

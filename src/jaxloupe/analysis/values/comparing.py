@@ -19,7 +19,7 @@ from jaxloupe.analysis.values.watcher import Readings
 from jaxloupe.core.cells import callers_of
 from jaxloupe.core.columns import Look, TableColumn
 from jaxloupe.core.table import Table
-from jaxloupe.core.units import number_text
+from jaxloupe.core.units import first_few, number_text
 
 _JUMP = 30
 _ROUNDING = 1e-7
@@ -188,8 +188,7 @@ def deviation_table(
     elif probed is not None and probed[0] > 4 * max(plain[0], _ROUNDING):
         said.append(f"Watching has changed XLA's fusions: the watched results differ by {number_text(probed[0])}.")
     if left := list(dict.fromkeys(o.tap.name for own in outputs for o in own if id(o) not in compared)):
-        more = f" and {len(left) - _MAX_NAMED:,} more" if len(left) > _MAX_NAMED else ""
-        said.append(f"Not compared, for want of a partner of the same shape: {', '.join(left[:_MAX_NAMED])}{more}.")
+        said.append(f"Not compared, for want of a partner of the same shape: {first_few(left, _MAX_NAMED)}.")
     table = Table(Deviation, rows, note="\n".join([*said, *notes]))
     table._marked = jumps[0] if jumps else None
     return table

@@ -17,6 +17,7 @@ from jaxloupe.core.array_type import ArrayType
 from jaxloupe.core.cells import Cell, callers_of, cells_of
 from jaxloupe.core.figures import function_name
 from jaxloupe.core.origin import Scope
+from jaxloupe.core.units import first_few
 from jaxloupe.stages.jaxpr.graph import jaxpr_graph
 
 By = Literal["module", "line", "function"]
@@ -84,7 +85,7 @@ class Taps:
         if names := list(dict.fromkeys(name for cell in self._idling for name, _ in _owners(cell, by))):
             notes.append(
                 "Under vmap, a branch or a while loop also runs for examples that discard its result. Those count in"
-                f" the rows of {', '.join(names[:3])}{f' and {len(names) - 3:,} more' * (len(names) > 3)}."
+                f" the rows of {first_few(names, 3)}."
             )
         return notes
 

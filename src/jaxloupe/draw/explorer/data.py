@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from jaxloupe.core.cells import Cell
@@ -16,12 +15,12 @@ from jaxloupe.core.text import printable
 from jaxloupe.draw import style
 from jaxloupe.draw.explorer.answers import Answers, Measure, Remark
 from jaxloupe.draw.explorer.instances import Instances, times_of
-from jaxloupe.draw.explorer.privacy import LEFT_OUT, holds_text, keys_with_text, without_values
-from jaxloupe.draw.explorer.views import drawings_of
+from jaxloupe.draw.explorer.privacy import LEFT_OUT, holds_text
+from jaxloupe.draw.explorer.views import Views
 from jaxloupe.draw.folding import captions
 from jaxloupe.draw.folding.box import NAMED, Box
 from jaxloupe.draw.folding.shading import ByDtype
-from jaxloupe.draw.folding.view_dot import Drawing, drawing_of
+from jaxloupe.draw.folding.view_dot import Drawing
 from jaxloupe.draw.labels import shortened
 from jaxloupe.draw.page import Page
 
@@ -37,30 +36,18 @@ def _text(text: str) -> str:
 
 
 class ProgramData:
-    _answers: Answers
-
-    def __init__(self, page: Page, source_text: bool) -> None:
+    def __init__(self, page: Page, views: Views, answers: Answers, source_text: bool) -> None:
         self._page, self._source_text, self._cells = page, source_text, page.tree.cells.all
-        self.hidden_keys = set() if source_text else keys_with_text(page.tree.cells)
-        self._first_box, self._around = _start(page)
-        self._views: list[tuple[Box, Drawing, int]] = []
+        self._views, self._answers = views, answers
         self._facts, self._steps, self._stacks, self._code = Numbered(), Numbered(), Numbered(), Numbered()
         self._stack_of = functools.cache(self._stack)
         self._step_of = functools.cache(self._step)
         self._boxes = {box: number for number, box in enumerate(page.tree.root.boxes())}
 
-    def pictures(self) -> Iterator[str]:
-        """The distinct DOT texts, as the views are made. They need no answers, and come before `as_json`."""
-        first, numbers = (self._first_box, drawing_of(self._page.drawing.view, "")), dict[str, int]()
-        for box, drawing in itertools.chain([first], drawings_of(self._page)):
-            if (source := without_values(drawing.source, self.hidden_keys)) not in numbers:
-                yield source
-            self._views.append((box, drawing, numbers.setdefault(source, len(numbers))))
-
-    def as_json(self, answers: Answers) -> dict[str, Any]:
-        tree, cells, self._answers = self._page.tree, self._cells, answers
-        start, around = self._first_box, self._around
-        views = [self._view(*view) for view in self._views]
+    def as_json(self) -> dict[str, Any]:
+        tree, cells, answers = self._page.tree, self._cells, self._answers
+        start, around = self._views.first, self._views.around_first
+        views = [self._view(*view) for view in self._views.made]
         instances, withins = Instances(tree), Numbered()
         boxes = []
         for box in self._boxes:
@@ -130,8 +117,7 @@ class ProgramData:
 
     def _paints(self) -> dict[str, Any]:
         by_dtype = {own.dtype or own.text: cell for cell in self._cells for own in cell.node.types[:1]}
-        samples = {dtype: Box("leaf", own=[cell]) for dtype, cell in by_dtype.items()}
-        legend = ByDtype().legend(list(samples.values()))
+        legend = ByDtype().legend([Box("leaf", own=[cell]) for cell in by_dtype.values()])
         return {
             "ramp": style.RAMP,
             "plain": style.PLAIN,
@@ -172,7 +158,7 @@ class ProgramData:
     def _node_facts(self, node: Node) -> tuple[Hashable, ...]:
         types = ", ".join(node.shown_types[:_MAX_TYPES]) + (", …" if len(node.types) > _MAX_TYPES else "")
         attributes = tuple(
-            (_text(key or "value"), LEFT_OUT if key in self.hidden_keys else _text(value))
+            (_text(key or "value"), LEFT_OUT if key in self._views.hidden_keys else _text(value))
             for key, value in node.attributes
         )
         dtypes = tuple(dict.fromkeys(own.dtype or own.text for own in node.types))
@@ -199,20 +185,3 @@ def _operand(region: Region, operand: Operand) -> str:
         return operand
     types = region.type_of(operand)
     return types[0].shown if len(types) == 1 else f"({style.types_text([own.shown for own in types])})"
-
-
-def _start(page: Page) -> tuple[Box, Box]:
-    """The box of the first view, and the one that it is in. A focus on several boxes gets one around them."""
-    tree, targets = page.tree, page.drawing.view.targets
-    if targets == [tree.root]:
-        return tree.root, tree.root
-    chains = []
-    for target in targets:
-        chain = [target]
-        while chain[-1] is not tree.root:
-            chain.append(tree.parents.get(chain[-1], tree.root))
-        chains.append(chain[1:])
-    if len(titles := {captions.heading(target) for target in targets}) == 1 and targets[0].kind in NAMED:
-        return Box("run", titles.pop(), targets), chains[0][0]  # One part, in its forward and backward pass.
-    title = page.folder.title.removesuffix(f" in {tree.root.title}")
-    return Box("run", title, targets), next(box for box in chains[0] if all(box in chain for chain in chains))

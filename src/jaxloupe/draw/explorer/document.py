@@ -16,6 +16,7 @@ from jaxloupe.core.text import printable
 from jaxloupe.draw.explorer.answers import Answers
 from jaxloupe.draw.explorer.data import ProgramData
 from jaxloupe.draw.explorer.svg import read_foreign, slimmed
+from jaxloupe.draw.explorer.views import Views
 from jaxloupe.draw.layout import svgs_of
 from jaxloupe.draw.page import Page
 
@@ -28,10 +29,13 @@ _MAX_PLAIN = 60_000
 
 def page_of(page: Page, svg: str, answers: Callable[[], Answers], source_text: bool, timeout: float | None) -> str:
     """`svg` is the page's own drawing, which shows where scripts do not run."""
-    program, data = ProgramData(page, source_text), dict[str, str]()
-    drawn = svgs_of(program.pictures(), timeout, meanwhile=lambda: data.update(_packed(program.as_json(answers()))))
-    pictures = list(map(slimmed, drawn))
-    may_hold_text = not source_text and (program.hidden_keys or "Edits" in answers().lists)
+    views, data = Views(page, source_text), dict[str, str]()
+
+    def describe() -> None:
+        data.update(_packed(ProgramData(page, views, answers(), source_text).as_json()))
+
+    pictures = list(map(slimmed, svgs_of(views.pictures(), timeout, meanwhile=describe)))
+    may_hold_text = not source_text and (views.hidden_keys or "Edits" in answers().lists)
     still = pictures[0] if may_hold_text else slimmed(svg)
     return _document(page.folder.title, still, data | _packed({"pictures": pictures}))
 

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import deque
 from collections.abc import Iterator
 
-from jaxloupe.draw.folding.box import Box
+from jaxloupe.core.grouping import Numbered
+from jaxloupe.draw.explorer.privacy import keys_with_text, without_values
+from jaxloupe.draw.folding import captions
+from jaxloupe.draw.folding.box import NAMED, Box
 from jaxloupe.draw.folding.view import view_of
 from jaxloupe.draw.folding.view_dot import Drawing, drawing_of
 from jaxloupe.draw.page import Page
@@ -14,6 +18,23 @@ _BUDGET = 48
 
 MAX_NODES = 15_000
 """Over all views. It bounds the time and the file; boxes past it list their operations instead of opening."""
+
+
+class Views:
+    def __init__(self, page: Page, source_text: bool) -> None:
+        self._page = page
+        self.hidden_keys = set() if source_text else keys_with_text(page.tree.cells)
+        self.first, self.around_first = _start(page)
+        self.made: list[tuple[Box, Drawing, int]] = []
+        """So far, each with the number of its picture."""
+
+    def pictures(self) -> Iterator[str]:
+        """Makes the views, and gives their distinct DOT texts."""
+        first, number = (self.first, drawing_of(self._page.drawing.view, "")), Numbered()
+        for box, drawing in itertools.chain([first], drawings_of(self._page)):
+            if (source := without_values(drawing.source, self.hidden_keys)) not in number.rows:
+                yield source
+            self.made.append((box, drawing, number(source)))
 
 
 def drawings_of(page: Page) -> Iterator[tuple[Box, Drawing]]:
@@ -38,3 +59,20 @@ def _enterable(drawing: Drawing) -> list[Box]:
     shut = {box for box in drawing.view.shut() if box.children}
     frames = [frame for frame in drawing.frames if any(box in shut for box in frame.boxes())]
     return [*(box for box in drawing.nodes if box in shut), *frames]
+
+
+def _start(page: Page) -> tuple[Box, Box]:
+    """The box of the first view, and the one that it is in. A focus on several boxes gets one around them."""
+    tree, targets = page.tree, page.drawing.view.targets
+    if targets == [tree.root]:
+        return tree.root, tree.root
+    chains = []
+    for target in targets:
+        chain = [target]
+        while chain[-1] is not tree.root:
+            chain.append(tree.parents.get(chain[-1], tree.root))
+        chains.append(chain[1:])
+    if len(titles := {captions.heading(target) for target in targets}) == 1 and targets[0].kind in NAMED:
+        return Box("run", titles.pop(), targets), chains[0][0]  # One part, in its forward and backward pass.
+    title = page.folder.title.removesuffix(f" in {tree.root.title}")
+    return Box("run", title, targets), next(box for box in chains[0] if all(box in chain for chain in chains))

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 
 from jaxloupe.core.graph import Node
 from jaxloupe.core.origin import Frame, Scope, Step
+from jaxloupe.core.units import runs_text
 
 _NUMBER = re.compile(r"([0-9]{1,18})")
 _COPY_NUMBER = re.compile(r"_[0-9]+$")
@@ -59,10 +60,7 @@ def _range(column: Sequence[str]) -> str:
     if len(set(column)) == 1:
         return column[0]
     numbers = sorted(set(map(int, column)))
-    runs = [[n for _, n in run] for _, run in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
-    if len(runs) <= 3:
-        return ",".join(f"{run[0]}..{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
-    return f"{numbers[0]},{numbers[1]},…,{numbers[-1]}"
+    return runs if (runs := runs_text(numbers)).count(",") < 3 else f"{numbers[0]},{numbers[1]},…,{numbers[-1]}"
 
 
 def function_name(frame: Frame) -> str:

@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from jaxloupe.core.array_type import ArrayType
@@ -96,6 +96,11 @@ def _sharding(own: ArrayType, cell: Cell) -> str:
     return "split" if in_hlo.startswith("{devices=") else _UNKNOWN
 
 
+def shaded(amounts: Mapping[Box, float], shades: Sequence[tuple[float, Paint]]) -> dict[Box, Paint]:
+    """Each shade starts at its floor, and the lowest comes first."""
+    return {b: next((paint for floor, paint in shades[::-1] if n >= floor), style.PLAIN) for b, n in amounts.items()}
+
+
 @dataclasses.dataclass(frozen=True)
 class ByAmount:
     figures: Figures
@@ -113,12 +118,8 @@ class ByAmount:
         least = 10 ** math.floor(math.log10(smallest)) if self.figures.text else 1
         floors = sorted({max(least, start if self.figures.text else int(start)) for start in starts} | {least})
         shades = list(zip(floors, style.RAMP[-len(floors) :], strict=True))
-        paints = {
-            box: next((paint for floor, paint in reversed(shades) if total >= floor), style.PLAIN)
-            for box, total in totals.items()
-        }
         entries = [(f"≥ {(self.figures.text or count_text)(floor)}", paint) for floor, paint in shades]
-        return Legend(paints, [(f"{self.figures.unit}: 0", style.PLAIN), *entries])
+        return Legend(shaded(totals, shades), [(f"{self.figures.unit}: 0", style.PLAIN), *entries])
 
     def note(self, box: Box) -> str:
         total = self.total(box)

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import itertools
-import re
 import string
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from jaxloupe.core.array_type import ArrayType
 from jaxloupe.core.graph import Node, Operand, Port, Region
 from jaxloupe.core.text import printable
 from jaxloupe.stages.comments import with_comments
@@ -40,19 +38,7 @@ def compact_text(
     main: Region, lines: Mapping[Any, str], constant_text: Callable[[Any], str] | None = None, shardings: bool = False
 ) -> str:
     """`lines` gives the source lines to show, by the id of the equation."""
-    return _Printer(main, lines, constant_text, _with_sharding if shardings else str).text()
-
-
-def _with_sharding(own: ArrayType) -> str:
-    """As JAX writes it: `f32[64@data,4@(x,y)]`."""
-    if not own.sharding:
-        return own.text
-    lengths = []
-    for length, axes in itertools.zip_longest(own.shape, own.sharding):
-        names = f"({','.join(map(str, axes))})" if isinstance(axes, tuple) else axes
-        lengths.append(f"{length}@{printable(str(names))}" if axes else str(length))
-    text = f"{own.dtype}[{','.join(lengths)}]"
-    return re.sub(r"\w+\[.*\]", lambda _: text, own.own_name) or text
+    return _Printer(main, lines, constant_text, shardings).text()
 
 
 def _fresh_names(taken: set[str]) -> Iterator[str]:
@@ -65,13 +51,9 @@ class _Printer:
     """Which equal bodies JAX shares depends on its caches, so bodies are compared by their listings."""
 
     def __init__(
-        self,
-        main: Region,
-        lines: Mapping[Any, str],
-        constant_text: Callable[[Any], str] | None,
-        type_text: Callable[[ArrayType], str],
+        self, main: Region, lines: Mapping[Any, str], constant_text: Callable[[Any], str] | None, shardings: bool
     ) -> None:
-        self._main, self._lines, self._constant_text, self._type_text = main, lines, constant_text, type_text
+        self._main, self._lines, self._constant_text, self._shardings = main, lines, constant_text, shardings
         self._numbers: dict[_Listing, int] = {}
         self._number_of: dict[Region, int] = {}
         self._titles: dict[_BodyRef, str] = {}
@@ -104,7 +86,7 @@ class _Printer:
                     names[port] = printable(node.name)
                 else:
                     names[port] = next(fresh) if port in used else "_"
-                results.append(f"{names[port]}: {self._type_text(result_type)}")
+                results.append(f"{names[port]}: {result_type.sharded_text if self._shardings else result_type}")
             if node.kind == "input":
                 inputs += results
             else:

@@ -10,17 +10,17 @@ from typing import Any, NoReturn, get_args
 
 from jaxloupe._compat import hlo
 from jaxloupe.capture.packages import checked_packages, with_packages
-from jaxloupe.core.graph import Region, regions, source_lines
+from jaxloupe.core.graph import Region, regions
 from jaxloupe.core.text import check_choice, printable
 from jaxloupe.errors import JaxloupeError
-from jaxloupe.stages.comments import lines_text
+from jaxloupe.stages.comments import lines_by_key
 from jaxloupe.stages.hlo.assignment import Assignment, read_assignment
 from jaxloupe.stages.hlo.graph import hlo_graph
 from jaxloupe.stages.hlo.optimized import Optimized
 from jaxloupe.stages.hlo.stable_listing import stable_listing
 from jaxloupe.stages.hlo.text import HloListing
 from jaxloupe.stages.saved.file import SavedFile, read_saved, refusal
-from jaxloupe.stages.stages import Stage
+from jaxloupe.stages.stages import Stage, TextOptions
 
 _COMPLAINT = re.compile(r"(?:was parsing |(?<!\S)-:)(\d+):\d+: error: (.*)")
 _LOST_LOCATION = re.compile("alias was never defined|undefined symbol alias")
@@ -29,7 +29,7 @@ _FORMAT_NAMES = {"hlo": "HLO text", "proto": "HLO proto", "stablehlo": "StableHL
 
 class SavedStages:
     held: tuple[str, ...] = ()
-    platform = None
+    platform = capture = None
 
     def __init__(self, path: Path, saved: SavedFile | None = None) -> None:
         """`saved` is the module, if the file holds other things too."""
@@ -66,38 +66,26 @@ class SavedStages:
             message = f"this {_FORMAT_NAMES[self._format]} is {state} or from another version of XLA ({cause[:200]})."
             raise refusal(self._path, message) from None
 
-    def _checked(self, stage: Stage) -> None:
-        check_choice("stage", stage, get_args(Stage))
-        if stage not in self.stages:
+    def _check(self, stage: Stage | None) -> None:
+        if stage is not None and stage not in self.stages:
+            check_choice("stage", stage, get_args(Stage))
             held = f"the {self.stages[0]!r} stage" if self.stages else "a drawing"
             raise ValueError(f"{self._path.name} holds only {held}, not the {stage!r} stage. Leave the stage out.")
 
-    def text(
-        self,
-        stage: Stage | None,
-        source: bool = False,
-        compact: bool = False,
-        constants: bool = False,
-        shardings: bool = False,
-    ) -> str:
-        if compact:
+    def text(self, stage: Stage | None, options: TextOptions) -> str:
+        if options.compact:
             raise ValueError("compact=True is a listing of the 'jaxpr' stage, which a saved module does not have.")
-        if stage is not None:
-            self._checked(stage)
+        self._check(stage)
         if self._text is not None and stage != "hlo":
-            if source:
+            if options.source:
                 raise ValueError(f"source=True needs the 'hlo' stage: {self._path.name} is shown as it was saved.")
             return self._text if self._format == "dot" else stable_listing(self._text)
-        if not source:
-            return self._listing.text
-        found = source_lines(self._graph)
-        return self._listing.commented({n.key: lines_text(lines) for n, lines in found if n.kind == "operation"})
+        return self._listing.commented(lines_by_key(self._graph)) if options.source else self._listing.text
 
     def graph(self, stage: Stage | None) -> Region:
         if self._format == "dot":
             raise JaxloupeError(f"{self._path.name} is a drawing, not a program. It can only be drawn as it is.")
-        if stage is not None:
-            self._checked(stage)
+        self._check(stage)
         return self._graph
 
     def optimized(self) -> Optimized:
