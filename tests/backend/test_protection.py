@@ -1,8 +1,12 @@
+import io
 import mmap
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pytest
 
+from jaxloupe.backend import protection
 from jaxloupe.backend.protection import is_write_protected
 
 
@@ -18,3 +22,19 @@ def test_threads_do_not_swap_bytes():
     with ThreadPoolExecutor(8) as pool:
         assert not any(pool.map(is_write_protected, [values.ctypes.data + i for i in range(256)] * 20))
     assert values.tolist() == list(range(256))
+
+
+def test_ctrl_c_closes_the_pipe(monkeypatch):
+    class Interrupted(io.FileIO):
+        def readinto(self, buffer):
+            raise KeyboardInterrupt
+
+    ends, own = os.pipe(), np.zeros(4, np.uint8)
+    pipe = Interrupted(ends[0], "r", closefd=False), io.FileIO(ends[1], "w", closefd=False)
+    monkeypatch.setitem(protection._idle_pipes, os.getpid(), [pipe])
+    with pytest.raises(KeyboardInterrupt):
+        is_write_protected(own.ctypes.data)
+    for end in ends:
+        with pytest.raises(OSError, match="Bad file descriptor"):
+            os.fstat(end)
+    assert not is_write_protected(own.ctypes.data)
