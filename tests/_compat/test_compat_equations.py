@@ -67,8 +67,8 @@ def test_refs_become_plain_values():
 def test_the_placements_of_the_outermost_jit():
     sharding = jax.NamedSharding(jax.sharding.Mesh(np.array(jax.devices()[:1]), ("x",)), jax.P())
     traced = jax.jit(lambda x: x + 1, out_shardings=sharding).trace(X)
-    assert equations.placements_of_traced(traced, "in") == [None]
-    assert equations.placements_of_traced(traced, "out") == [(sharding, None)]
+    assert equations.placements(equations.outermost_params(traced), "in") == [None]
+    assert equations.placements(equations.outermost_params(traced), "out") == [(sharding, None)]
 
 
 def test_the_axes_and_types_of_a_shard_map():
@@ -100,7 +100,7 @@ def test_the_body_of_a_linear_solve():
 
 def test_compiler_options_and_parameters_that_are_code():
     options = {"xla_cpu_enable_fast_math": True}
-    assert equations.compiler_options(jax.jit(abs, compiler_options=options).trace(1.0)) == options
+    assert equations.outermost_params(jax.jit(abs, compiler_options=options).trace(1.0))["compiler_options"] == options
     (eqn,) = jax.make_jaxpr(lambda x: jax.pure_callback(abs, jax.ShapeDtypeStruct((), "float32"), x))(1.0).eqns
     assert [key for key, value in eqn.params.items() if equations.may_be_code(value)] == ["callback"]
     assert equations.blank_equation("options").primitive.name == "options"

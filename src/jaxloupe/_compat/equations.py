@@ -118,9 +118,9 @@ def may_be_code(parameter: object) -> bool:
 
 
 @guarded
-def compiler_options(traced: jax.stages.Traced) -> dict[str, Any]:
-    """Only the outermost `jit` can have any."""
-    return dict(traced._params["compiler_options_kvs"])
+def outermost_params(traced: jax.stages.Traced) -> dict[str, Any]:
+    """Those of the `jit` that was traced. Only it can have `compiler_options`."""
+    return {**traced._params, "compiler_options": dict(traced._params["compiler_options_kvs"])}
 
 
 def blank_equation(name: str) -> JaxprEqn:
@@ -151,12 +151,6 @@ def placements(params: Mapping[str, Any], side: str) -> list[Any]:
     """What a `jit` asks of each operand (`"in"`) or result (`"out"`). None if nothing."""
     pairs = zip(params[f"{side}_shardings"], params[f"{side}_layouts"], strict=True)
     return [(s, layout) if isinstance(s, jax.sharding.Sharding) or layout else None for s, layout in pairs]
-
-
-@guarded
-def placements_of_traced(traced: jax.stages.Traced, side: str) -> list[Any]:
-    """Likewise, for the outermost `jit`."""
-    return placements(traced._params, side)
 
 
 def stand_in(value: object) -> object:

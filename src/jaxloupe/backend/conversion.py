@@ -18,6 +18,7 @@ from jaxloupe.backend.adapters.base import Framework, HostArray
 from jaxloupe.backend.adapters.for_torch import outside_torch_compile
 from jaxloupe.backend.protection import is_write_protected
 from jaxloupe.backend.trees import with_named_tuples
+from jaxloupe.core.functions import frames_from
 from jaxloupe.pytree.host import ALIGNMENT, empty
 from jaxloupe.pytree.leaves import LeafError, check_fits
 
@@ -83,10 +84,8 @@ def converted(tree: PyTree, target: Framework, *, share: bool = False, warn: boo
 
 
 def _callers_level() -> int:
-    level, frame, folder = 1, sys._getframe(1), os.path.dirname(__file__)
-    while frame.f_back and frame.f_code.co_filename.startswith(folder):
-        level, frame = level + 1, frame.f_back
-    return level
+    files = enumerate((frame.f_code.co_filename for frame in frames_from(sys._getframe(1))), 1)
+    return next((level for level, file in files if not file.startswith(os.path.dirname(__file__))), 1)
 
 
 def _converted_array(array: Any, source: Framework, target: Framework, share: bool) -> Any:

@@ -1,4 +1,4 @@
-"""Telling the user's source files from those of libraries, and hiding JAX's and ours."""
+"""Telling the user's files, modules and classes from those of libraries, and hiding JAX's and ours."""
 
 from __future__ import annotations
 
@@ -7,7 +7,9 @@ import os
 import re
 import sys
 import sysconfig
-from collections.abc import Iterable
+import types
+from collections.abc import Callable, Iterable
+from typing import TypeGuard
 
 import jax
 
@@ -36,8 +38,9 @@ def is_hidden(file: str) -> bool:
 
 
 @functools.cache
-def is_users(file: str) -> bool:
-    return not is_hidden(file) and not _INSTALLED.search(file)
+def is_users(file: str, packages: frozenset[str] = frozenset()) -> bool:
+    """`packages` are the installed ones that count as the user's."""
+    return (not is_hidden(file) and not _INSTALLED.search(file)) or is_in_packages(file, packages)
 
 
 @functools.cache
@@ -56,9 +59,21 @@ def is_in_packages(file: str, packages: Iterable[str]) -> bool:
     return any(f"{installed_module(file)}.".startswith(f"{package}.") for package in packages)
 
 
-def frame_at(file: str, line: int, function: str, packages: Iterable[str] = ()) -> Frame:
-    """`packages` are the installed ones that count as the user's."""
-    return Frame(file, line, function, _label(file), is_users(file) or is_in_packages(file, packages))
+def is_users_module(value: object, is_users: Callable[[str], bool] = is_users) -> TypeGuard[types.ModuleType]:
+    if not isinstance(value, types.ModuleType):
+        return False
+    return value.__name__ == "__main__" or is_users(vars(value).get("__file__") or "<frozen >")
+
+
+def is_users_class(cls: type, is_users: Callable[[str], bool] = is_users) -> bool:
+    """A class that was made by `exec`, as in a doctest, may name a module that is not loaded."""
+    module = sys.modules.get(cls.__module__)
+    is_heap_type = any(isinstance(member, types.FunctionType) for member in vars(cls).values())
+    return is_heap_type if module is None else is_users_module(module, is_users)
+
+
+def frame_at(file: str, line: int, function: str, packages: frozenset[str] = frozenset()) -> Frame:
+    return Frame(file, line, function, _label(file), is_users(file, packages))
 
 
 def _label(file: str) -> str:

@@ -63,37 +63,26 @@ def run_inside(tag: ModuleTag, module: object, recorder: Recorder, job: Callable
 def make_call(call: Call, values: Sequence[Any]) -> Any:
     args, kwargs = call.split(values)
     is_method = bool(args) and call.arguments[0].bound and frameworks.is_method_of(args[0], call.fun)
-    return call_method(call.fun, *args, **kwargs) if is_method else call.fun(*args, **kwargs)
-
-
-def call_method(method: Callable[..., Any], module: object, /, *args: Any, **kwargs: Any) -> Any:
-    recorder = current_recorder()
-    job = functools.partial(method, module, *args, **kwargs)
-    if recorder is None or (recorder.running and recorder.running[-1] is module):
-        return job()
-    if isinstance(module, linen.module_types()):
-        return _run_linen(module, recorder, job)
-    if not frameworks.is_layer(module):  # A mixin may serve other classes too.
-        return job()
-    with recorded_by(None):  # Walking a module may call its methods.
-        tag = recorder.module_tag(module)
-    return job() if tag is None else run_inside(tag, module, recorder, job)
+    job = functools.partial(call.fun, *args, **kwargs)
+    return _run(args[0], job) if is_method else job()
 
 
 def _intercept_linen(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
-    recorder, module = current_recorder(), context.module
     job = functools.partial(method, *args, **kwargs)
-    if recorder is None or context.method_name == "setup" or (recorder.running and recorder.running[-1] is module):
-        return job()
-    return _run_linen(module, recorder, job)
+    return job() if context.method_name == "setup" else _run(context.module, job)
 
 
-def _run_linen(module: Any, recorder: Recorder, job: Callable[[], Any]) -> Any:
-    if module.scope is None:
+def _run(module: Any, job: Callable[[], Any]) -> Any:
+    recorder, tag = current_recorder(), None
+    if recorder is None or (recorder.running and recorder.running[-1] is module):
         return job()
-    path = linen.path_of(module, recorder.running)
-    ref = ModuleRef(None, (), path[0], path[1:], type(module).__name__, recorder.seen())
-    return run_inside(ModuleTag(ref), module, recorder, job)
+    if isinstance(module, linen.module_types()) and getattr(module, "scope", None) is not None:
+        path = linen.path_of(module, recorder.running)
+        tag = ModuleTag(ModuleRef(None, (), path[0], path[1:], type(module).__name__, recorder.seen()))
+    elif frameworks.is_layer(module):  # A mixin may serve other classes too.
+        with recorded_by(None):  # Walking a module may call its methods.
+            tag = recorder.module_tag(module)
+    return job() if tag is None else run_inside(tag, module, recorder, job)
 
 
 class _Method:
@@ -111,7 +100,8 @@ class _Method:
 
         @functools.wraps(original, updated=())
         def recorded(module: object, /, *args: Any, **kwargs: Any) -> Any:
-            return call_method(original if inspect.isfunction(original) else bound, module, *args, **kwargs)
+            method = original if inspect.isfunction(original) else bound
+            return _run(module, functools.partial(method, module, *args, **kwargs))
 
         return recorded
 

@@ -29,8 +29,7 @@ from jaxloupe._compat.jaxprs import AnyJaxpr
 from jaxloupe._compat.jits import jit_settings
 from jaxloupe.capture.code_reads import Names, Namespace, factories, keyword_places, names_of, passed_on, reads_of
 from jaxloupe.capture.constants import array_digest
-from jaxloupe.capture.frames import is_in_packages, is_users
-from jaxloupe.capture.user_code import is_users_class, is_users_module
+from jaxloupe.capture.frames import is_users, is_users_class, is_users_module
 from jaxloupe.frameworks import equinox
 
 UNSEEN = "?"
@@ -65,7 +64,7 @@ class ObjectTexts:
         self, jaxpr_text: Callable[[AnyJaxpr], str] | None, packages: frozenset[str], known: Iterable[Reading] = ()
     ) -> None:
         self._jaxpr_text = jaxpr_text
-        self._is_users: Callable[[str], bool] = lambda file: is_users(file) or is_in_packages(file, packages)
+        self._is_users: Callable[[str], bool] = lambda file: is_users(file, packages)
         self._known = {id(reading.value): reading for reading in known}
         self._names: list[Names] = []
         self._skipped_jaxprs = 0

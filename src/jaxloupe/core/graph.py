@@ -98,6 +98,8 @@ class Node:
     """The JAX primitive that an HLO instruction was made for, if its metadata says."""
     places: tuple[Place, ...] = ()
     """For each of `types`. A Jaxpr has none."""
+    traced_in: tuple[tuple[str, int], ...] = ()
+    """Within its region: each vmap and call that it was traced inside, and which one that is. Some are gone since."""
 
     @property
     def written(self) -> tuple[ArrayType, ...]:

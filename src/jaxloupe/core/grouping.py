@@ -24,3 +24,9 @@ class Numbered:
 
     def __call__(self, row: Hashable) -> int:
         return self.rows.setdefault(row, len(self.rows))
+
+
+def side_by_side(left: Iterable[T], right: Iterable[T], key: Callable[[T], K]) -> list[tuple[list[T], list[T]]]:
+    """For each key that both have, their things of that key."""
+    others = grouped(right, key)
+    return [(own, others[name]) for name, own in grouped(left, key).items() if name in others]

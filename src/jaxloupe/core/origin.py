@@ -143,8 +143,7 @@ class Origin:
     @property
     def line(self) -> Frame | None:
         """The innermost frame of the user's; without one, the innermost of a library."""
-        frames = self.frames
-        return next((frame for frame in reversed(frames) if frame.is_user), frames[-1] if frames else None)
+        return frames[-1] if (frames := self.own_frames) else None
 
     @property
     def line_text(self) -> str:

@@ -26,6 +26,3 @@ class Interpreter:
 
     def read(self, atom: Any) -> Any:
         return atom.val if isinstance(atom, Literal) else self.values[atom]
-
-    def operands(self, eqn: JaxprEqn) -> list[Any]:
-        return list(map(self.read, eqn.invars))

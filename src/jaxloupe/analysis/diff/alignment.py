@@ -15,7 +15,7 @@ from collections.abc import Callable, Hashable, Iterable
 from jaxloupe._compat import jaxprs
 from jaxloupe.analysis.diff.terms import BOUND, Constant, Result, Term
 from jaxloupe.core import traits
-from jaxloupe.core.grouping import grouped
+from jaxloupe.core.grouping import grouped, side_by_side
 
 _WITH_BODIES = traits.LOOPS | traits.BRANCHES | traits.REMATS | traits.CUSTOM_DERIVATIVES | {"shard_map"}
 _NEIGHBOURHOOD = 3
@@ -106,12 +106,8 @@ class _Alignment:
     def _pair_among(
         self, old: Iterable[Term], new: Iterable[Term], key: Callable[[Term], Hashable], only_unique: bool = False
     ) -> None:
-        groups: dict[Hashable, tuple[list[Term], list[Term]]] = {}
-        for side, terms in enumerate((old, new)):
-            for term in terms:
-                if only_unique or term not in self.partners:
-                    groups.setdefault(key(term), ([], []))[side].append(term)
-        for left, right in groups.values():
+        old, new = ([term for term in side if only_unique or term not in self.partners] for side in (old, new))
+        for left, right in side_by_side(old, new, key):
             if not only_unique or len(left) == len(right) == 1:
                 for pair in zip(left, right, strict=False):
                     self._pair(*pair)

@@ -44,7 +44,8 @@ def terms_of(
         shared = _Shared(code, capture.constant_digests | code.constants, list(code.readings()), {}, digest_of)
         flattener = _Flattener(shared, derivatives)
         terms = flattener.whole(capture.traced.jaxpr, capture.inputs, capture.outputs)
-    return with_targets(terms, capture.nnx_inputs) + _option_terms(equations.compiler_options(capture.traced))
+    options = equations.outermost_params(capture.traced)["compiler_options"]
+    return with_targets(terms, capture.nnx_inputs) + _option_terms(options)
 
 
 def _option_terms(options: Mapping[str, Any]) -> list[Term]:

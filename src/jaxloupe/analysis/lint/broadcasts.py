@@ -42,8 +42,7 @@ def outer_broadcasts(cells: Cells, around: Surroundings) -> Iterator[tuple[str, 
         ):
             continue
         # Each vmap may have put an axis in front, and one example's `(1,)` against `(n,)` is harmless.
-        depth = around.vmap_depth(cell)
-        if depth is None or len(cell.node.types[0].shape) < 2 + depth:
+        if len(cell.node.types[0].shape) < 2 + around.vmap_depth(cell):
             continue
         if source_behind(column, traits.REARRANGING) == source_behind(row, traits.REARRANGING):
             continue  # `x - x.ravel()` can only be meant to give all pairs.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
+from jaxloupe.analysis.lint.context import call_of, is_called_by_user
 from jaxloupe.core import traits
 from jaxloupe.core.cells import Cells, callers_of
 
@@ -15,9 +16,8 @@ def callbacks_in_loops(cells: Cells) -> Iterator[tuple[str, str]]:
             continue
         callers = [caller.node for caller in callers_of(cell)]
         loops = [node for node in callers if node.op in traits.LOOPS]
-        frames = cell.origin.frames
         # A library's callback under a cond, such as that of `eqx.error_if`, runs only when something is wrong.
-        is_check = bool(frames) and not frames[-1].is_user and any(node.op == "cond" for node in callers)
+        is_check = call_of(cell) and not is_called_by_user(cell) and any(node.op == "cond" for node in callers)
         if not loops or is_check:
             continue
         bodies = [loop.bodies[-1] for loop in loops]

@@ -15,8 +15,7 @@ import numpy as np
 from jaxloupe import frameworks
 from jaxloupe._compat.jits import jit_settings
 from jaxloupe.capture.contents import contents_of
-from jaxloupe.capture.frames import may_be_users
-from jaxloupe.capture.user_code import is_users_class, is_users_module
+from jaxloupe.capture.frames import is_users_class, is_users_module, may_be_users
 from jaxloupe.core.functions import closure_of, defaults_of, names_in
 
 _MAX_VISITS = 20_000

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator
 
-from jaxloupe._compat import jaxprs, stacks
 from jaxloupe.analysis.hoisted import hoisted_cells
 from jaxloupe.capture.capture import Capture
 from jaxloupe.capture.frames import is_in_packages
-from jaxloupe.capture.recorder import CallTag
 from jaxloupe.core import traits
 from jaxloupe.core.cells import Cell, Cells, callers_of
 
@@ -51,21 +50,11 @@ class Surroundings:
         """Outermost first."""
         return [caller for caller in reversed(self.callers(cell)) if caller.node.op in traits.LOOPS]
 
-    @functools.cached_property
-    def _entries(self) -> dict[object, tuple[object, ...]]:
-        return {id(eqn): stacks.source_of(eqn)[1] for eqn in jaxprs.equations_in(self._capture.traced.jaxpr)}
+    def vmap_depth(self, cell: Cell) -> int:
+        return sum(op == "vmap" for own in (cell, *self.callers(cell)) for op, _ in own.node.traced_in)
 
-    def vmap_depth(self, cell: Cell) -> int | None:
-        """None in what a hijax primitive expands to, whose equations are not kept."""
-        around = [self._entries.get(own.node.key) for own in (cell, *self.callers(cell))]
-        return None if None in around else sum(map(stacks.vmaps_in, filter(None, around)))
-
-    def dissolved_calls(self, cell: Cell) -> list[CallTag]:
+    def dissolved_calls(self, cell: Cell) -> Iterator[str]:
         """The calls that it was traced inside, and that a transformation has since taken it out of."""
-        found = []
         for own in (cell, *self.callers(cell)):
-            tags = [entry for entry in self._entries.get(own.node.key, ()) if isinstance(entry, CallTag)]
-            if own.node.op in (names := [tag.primitive for tag in tags]):
-                del tags[len(names) - 1 - names[::-1].index(own.node.op) :]
-            found += tags
-        return found
+            ops = [op for op, _ in reversed(own.node.traced_in)]
+            yield from ops[ops.index(own.node.op) + 1 :] if own.node.op in ops else ops

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from jaxloupe._compat.equations import placements_of_traced
+from jaxloupe._compat.equations import outermost_params, placements
 from jaxloupe.analysis.cost.folded import literal_of
 from jaxloupe.analysis.lint.flow import results_of, source_behind, type_of
 from jaxloupe.capture.capture import Capture, definition_line
@@ -39,8 +39,9 @@ def missed_donations(cells: Cells, capture: Capture) -> Iterator[tuple[str, str]
     if _bytes(cell for cell in kept if room[_buffer(cell)]) < MIN_BYTES:
         return
 
-    placed = dict(zip(inputs[::-1], placements_of_traced(capture.traced, "in")[::-1], strict=False))
-    placed.update(zip(outputs, placements_of_traced(capture.traced, "out"), strict=True))
+    jit = outermost_params(capture.traced)
+    placed = dict(zip(inputs[::-1], placements(jit, "in")[::-1], strict=False))
+    placed.update(zip(outputs, placements(jit, "out"), strict=True))
     successors = _successors(cells, [*sorted(donated, key=lambda cell: cell.index), *kept], outputs, placed)
     # A copy could be saved too, but is no sign that the caller is done with the argument.
     updated = {

@@ -55,7 +55,7 @@ def _is_use(cell: Cell, around: Surroundings) -> bool:
         return False
     if any(not frame.is_user and _may_reuse_on_purpose(frame.file) for frame in cell.origin.frames):
         return False
-    return all(tag.primitive not in _REPEATING for tag in around.dissolved_calls(cell))
+    return _REPEATING.isdisjoint(around.dissolved_calls(cell))
 
 
 @functools.cache

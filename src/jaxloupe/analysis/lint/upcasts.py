@@ -13,6 +13,7 @@ from jaxloupe.core import traits
 from jaxloupe.core.array_type import NO_DATA, ArrayType
 from jaxloupe.core.cells import Cell, Cells
 from jaxloupe.core.graph import Scalar
+from jaxloupe.core.order import post_order
 
 _CONVERT = "convert_element_type"
 
@@ -85,12 +86,5 @@ def _converted_for(cell: Cell, operand: Cell) -> ArrayType | None:
 
 def _stays_wide(start: Cell) -> bool:
     call, bits = call_of(start), _float(start).bits
-    pending, seen = [start], {start}
-    while pending:
-        cell = pending.pop()
-        if not cell.users or any(call_of(user) != call for user in cell.users):
-            return True
-        wide = [user for user in cell.users if user not in seen and _float(user).bits >= bits]
-        seen.update(wide)
-        pending += wide
-    return False
+    wide = post_order([start], lambda own: [u for u in own.users if call_of(u) == call and _float(u).bits >= bits])
+    return any(not cell.users or any(call_of(user) != call for user in cell.users) for cell in wide)

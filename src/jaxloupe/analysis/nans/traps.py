@@ -81,7 +81,7 @@ def unopened(step: Hop) -> str | None:
 def root_at_zero(step: Hop) -> str | None:
     """If this step divides by a square root of zero, or takes a negative power of zero."""
     if step.op == "div":
-        is_root = any(_is_root(earlier) for earlier in _behind_a_zero(step, 1))
+        is_root = any(earlier.op in ("pow", "sqrt") for earlier in _behind_a_zero(step, 1))
     else:
         is_root = step.op in ("pow", "rsqrt") and _zero_operand(step, 0) is not None
     if not is_root:
@@ -90,10 +90,6 @@ def root_at_zero(step: Hop) -> str | None:
         "A `sqrt` or a `norm` is taken at zero, so neither its derivative nor a quotient by it is finite. Keep it"
         " away from zero, as in `jnp.sqrt(jnp.sum(x**2) + 1e-12)`, or use the square without the root."
     )
-
-
-def _is_root(step: Hop) -> bool:
-    return step.op in ("pow", "sqrt")
 
 
 def _zero_operand(step: Hop, position: int) -> Spot | None:

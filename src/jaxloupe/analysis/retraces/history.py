@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -143,8 +143,4 @@ class History:
         if known:
             return min(map(new.why_compiled, known), key=len) or [UNKNOWN]
         lowered = map(_signature_of, cache_misses.cached_placements(work, miss)[:MAX_SIGNATURES])
-        return _shortest(moves(old, new.signature) for old in lowered) or [TRACED_EARLIER]
-
-
-def _shortest(explanations: Iterable[list[str]]) -> list[str]:
-    return min(filter(None, explanations), key=len, default=[])
+        return min(filter(None, (moves(old, new.signature) for old in lowered)), key=len, default=[TRACED_EARLIER])

@@ -13,7 +13,7 @@ from jaxloupe._compat.trace_events import Phase, Work, callers, is_nested
 from jaxloupe.analysis.retraces.explaining import Explainer
 from jaxloupe.analysis.retraces.naming import FunctionDefinition, definition_of
 from jaxloupe.analysis.retraces.report import Compile, Tally
-from jaxloupe.capture.frames import frame_at, is_in_packages, is_users
+from jaxloupe.capture.frames import frame_at, is_users
 
 _SOURCE = re.compile(r"(.*?)(?: at (.*):(\d+))?")
 
@@ -64,19 +64,16 @@ class Ledger:
             tally.add_causes(causes)
 
     def _is_users(self, definition: FunctionDefinition | None) -> bool:
-        return bool(definition and definition.code and self._is_users_file(definition.code.co_filename))
-
-    def _is_users_file(self, file: str) -> bool:
-        return is_users(file) or is_in_packages(file, self._packages)
+        return bool(definition and definition.code and is_users(definition.code.co_filename, self._packages))
 
     def _caller(self, work: Work) -> Place | None:
-        frame = next((f for f in callers(work) if self._is_users_file(f.f_code.co_filename)), None)
+        frame = next((f for f in callers(work) if is_users(f.f_code.co_filename, self._packages)), None)
         return None if frame is None else (frame.f_code.co_filename, frame.f_lineno)
 
     def _tally(self, name: str, place: Place | None, work: Work) -> Tally:
         """A library's function is listed at the line that calls it, and JAX's own are listed together."""
         is_operation = place is None or cache_misses.is_of_jax(place[0])
-        is_own = place is not None and self._is_users_file(place[0])
+        is_own = place is not None and is_users(place[0], self._packages)
         place = place if is_own else self._caller(work)
         key = None if is_operation else name, place
         if key not in self._tallies:

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jaxloupe.frameworks.axes import partitions
+
 
 class Residence(NamedTuple):
     sharding: Any = None
@@ -46,7 +48,7 @@ def _ways_to_tell(before: Any, after: Any) -> list[Any]:
 
 
 def _spec(sharding: jax.NamedSharding) -> str:
-    return f"P{tuple(sharding.spec.partitions if hasattr(sharding.spec, 'partitions') else sharding.spec)}"
+    return f"P{tuple(partitions(sharding.spec))}"
 
 
 def _place(sharding: Any) -> str:

@@ -39,7 +39,7 @@ class Tally:
         """A line of eager operations has no name."""
         self.name, self.line, self.is_users = name, line, is_users
         self.seconds = 0.0
-        self.compiles = self.traces = self.nested_traces = self.from_disk = self.lowered = 0
+        self.compiles = self.traces = self.nested_traces = self.from_disk = 0
         self.operations: dict[str, None] = {}
         self.bodies: dict[str, None] = {}
         self.causes = collections.Counter[str]()

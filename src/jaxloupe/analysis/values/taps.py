@@ -16,6 +16,7 @@ from jaxloupe.core import traits
 from jaxloupe.core.array_type import ArrayType
 from jaxloupe.core.cells import Cell, callers_of, cells_of
 from jaxloupe.core.figures import function_name
+from jaxloupe.core.grouping import Numbered
 from jaxloupe.core.origin import Scope
 from jaxloupe.core.units import first_few
 from jaxloupe.stages.jaxpr.graph import jaxpr_graph
@@ -67,7 +68,7 @@ class Taps:
         markers = [cell for cell in self.cells.all if cell.node.op == traits.PROBE and _is_new(cell)]
         self._closed = {cell: closed for cell in markers if (closed := _closed_caller(cell))}
         self.markers = [cell for cell in markers if cell not in self._closed]
-        self._idling = in_idle_lanes(self.markers, capture.traced.jaxpr)
+        self._idling = in_idle_lanes(self.markers, self.cells)
         hoisted = hoisted_cells(self.cells, capture)
         self.hoisted = {c: hoisted[c] for c in self.markers if c in hoisted and _loops(c) == _loops(hoisted[c])}
         """With the scan in whose every trip they would have had the same value."""
@@ -90,16 +91,13 @@ class Taps:
         return notes
 
     def of(self, by: By) -> list[Tap]:
-        visits: dict[Hashable, int] = {}
-        met = Counter[Hashable]()
+        visits, met = Numbered(), Counter[Hashable]()
         found = []
         for cell in self.markers:
             mark, backward = cell.node.params["mark"], _role(cell) == "gradient"
             met[cell.caller, mark, backward] += 1  # `grad` spreads out a body that is called twice.
             for name, visit in _owners(cell, by):
-                number = visits.setdefault(
-                    (cell.caller, id(visit), backward, met[cell.caller, mark, backward]), len(visits)
-                )
+                number = visits((cell.caller, id(visit), backward, met[cell.caller, mark, backward]))
                 classes = tuple(step.class_name for step in cell.origin.modules)
                 found.append(Tap(name, backward, cell.node.types[0], cell.index, self.loops_of(cell), number, classes))
         return found

@@ -9,6 +9,7 @@ from jaxloupe.core import traits
 from jaxloupe.core.cells import Cell, Cells, callers_of, cells_of
 from jaxloupe.core.graph import Region, regions
 from jaxloupe.core.grouping import grouped
+from jaxloupe.core.order import post_order
 from jaxloupe.core.origin import NOWHERE
 
 # XLA folds a transpose or a cast into what follows it.
@@ -54,13 +55,8 @@ def _key(cell: Cell) -> Hashable:
 
 def _sources(cell: Cell) -> Iterator[Cell]:
     """Its operands, and where those come from if they are inputs of a body. A program's own gather is none."""
-    pending = [wire.cell for wire in cell.wires]
-    while pending:
-        source = pending.pop()
-        if source.node.op != "shard_map" and not source.node.op.startswith("all_gather"):
-            yield source
-        if source.node.kind == "input":
-            pending += [wire.cell for wire in source.wires]
+    found = post_order([cell], lambda own: [wire.cell for wire in own.wires if own is cell or own.node.kind == "input"])
+    return (own for own in found if own is not cell and not own.node.op.startswith(("shard_map", "all_gather")))
 
 
 def _first_source(cell: Cell) -> Cell:

@@ -13,9 +13,10 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
-from jaxloupe._compat import equations, jaxprs
+from jaxloupe._compat import equations, jaxprs, stacks
 from jaxloupe.capture.capture import Capture
 from jaxloupe.capture.origins import OriginReader
+from jaxloupe.capture.recorder import CallTag
 from jaxloupe.core import traits
 from jaxloupe.core.graph import UNKNOWN_TRIPS, Body, Node, Operand, Port, Region, Scalar
 from jaxloupe.stages.annotations import annotate_jaxpr, argument_notes, placed
@@ -51,7 +52,7 @@ class _RegionBuilder:
     def __init__(self, main: jaxprs.AnyJaxpr, origins: OriginReader, has_probes: bool) -> None:
         self._origin_of, self._has_probes = origins.of, has_probes
         self._top_level = set(map(id, main.eqns))
-        self.type_of = functools.cache(jaxprs.array_type)
+        self.type_of, self._traced_in = functools.cache(jaxprs.array_type), functools.cache(_traced_in)
         self._regions: dict[tuple[object, ...], Region] = {}
 
     def region(self, body: jaxprs.SubJaxpr, name: str, input_names: Sequence[str]) -> Region:
@@ -112,6 +113,7 @@ class _RegionBuilder:
             bool(concrete),
             equations.has_effects(eqn),
             id(eqn),
+            traced_in=self._traced_in(stacks.source_of(eqn)[1]),
         )
 
     def _scalar(self, literal: Literal) -> Scalar:
@@ -123,6 +125,11 @@ class _RegionBuilder:
             scalar = Scalar(own.text)
         scalar.dtype = own.dtype
         return scalar
+
+
+def _traced_in(entries: tuple[Any, ...]) -> tuple[tuple[str, int], ...]:
+    calls = ((tag.primitive, id(tag)) for tag in entries if isinstance(tag, CallTag))
+    return (*[("vmap", 0)] * stacks.vmaps_in(entries), *calls)
 
 
 def _as_it_runs(body: Body, eqn: JaxprEqn, number: int, count: int) -> Body:
