@@ -124,7 +124,8 @@ class Cells:
         return cells, [source(result) for result in region.results]
 
     def _wire(self, cell: Cell, operands: list[Source | None], base: Origin, depth: int) -> Cell | list[Source | None]:
-        node, passed_on = cell.node, set[int]()
+        node = cell.node
+        passed_on: set[int] = set()
         if node.bodies and depth >= self._max_depth:
             cell.count += sum(self._sizes[body.region] for body in node.bodies)
         elif node.bodies:

@@ -24,15 +24,15 @@ def upcasts(cells: Cells) -> Iterator[tuple[str, str]]:
     for cell in cells.all:
         if cell.origin.backward or not cell.wires:
             continue
-        if cell.count and not cell.bodies and _float(cell).bits:
-            result, operands = _float(cell), [_float(wire.cell, wire.result) for wire in cell.wires]
+        if cell.count and not cell.bodies and (result := _float(cell)).bits:
+            operands = [_float(wire.cell, wire.result) for wire in cell.wires]
             if cell.node.op == _CONVERT and operands[0].bits > result.bits:
                 continue
             if (widened or cell.node.op == "dot_general") and (message := _promotion(cell, widened)):
                 yield cell.origin.line_text, message
             if any(0 < operand.bits < result.bits for operand in operands):
                 widened.add(cell)
-        if any(wire.cell in widened and _float(wire.cell, wire.result).bits for wire in cell.wires):
+        if widened and any(wire.cell in widened and _float(wire.cell, wire.result).bits for wire in cell.wires):
             widened.add(cell)
 
 
