@@ -39,13 +39,16 @@ def against_plain(fun, args):
     return *map(min, zip(*rounds, strict=True)), reports[0]
 
 
+def spoiled_step(depth, spoil):
+    step, (model, state, tokens) = programs.training(depth)
+    return step, (eqx.tree_at(lambda model: model.blocks[1], model, replace_fn=spoil), state, tokens)
+
+
 def train_steps():
     report = Report("Layers", "The NaN is in", "First plain run", "`find_nan`", "Target")
     for depth in (2, 4):
         for name, (spoil, primitive) in FAULTS.items():
-            step, (model, state, tokens) = programs.training(depth)
-            model = eqx.tree_at(lambda model: model.blocks[1], model, replace_fn=spoil)
-            plain, search, found = against_plain(step, (model, state, tokens))
+            plain, search, found = against_plain(*spoiled_step(depth, spoil))
             assert found.primitive == primitive
             assert "blocks[1]" in (found.argument or found.module)
             cells = f"{plain:.1f} s", f"{search:.1f} s, {search / plain:.1f}×", "3×"

@@ -105,6 +105,8 @@ def cases():
         yield f"Diff, {name}, ten edits", partial(question, jl.Program.diff, plain, few)
         yield f"Diff, {name}, all edited", partial(question, jl.Program.diff, plain, many)
     yield "NaN in a long scan", partial(picture, jl.find_nan, nans.spoiled_scan)
+    for name, (spoil, _) in nans.FAULTS.items():
+        yield f"NaN in {name} of a train step", partial(picture, jl.find_nan, partial(nans.spoiled_step, 2, spoil))
 
     yield "Backend, PyTorch to JAX", partial(sharing, "torch", "jax")
     yield "Backend, JAX to PyTorch", partial(sharing, "jax", "torch")
