@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Literal, get_args
+from typing import Literal, NamedTuple, get_args
 
 from jaxloupe.analysis.cost.report import cell_costs, cost_figures
 from jaxloupe.analysis.diff.edits import Change
@@ -32,10 +32,15 @@ def shading_for(color: Color, graph: Region, platform: str) -> Shading:
     return ByAmount(cost_figures(cell_costs(graph, platform))[color])
 
 
+class _Look(NamedTuple):
+    legend: str
+    paint: style.Paint
+
+
 _LOOKS = {
-    "added": ("added", style.ADDED),
-    "changed": ("changed", style.CHANGED),
-    "removed": ("follows a removal", style.REMOVED),
+    "added": _Look("added", style.ADDED),
+    "changed": _Look("changed", style.CHANGED),
+    "removed": _Look("follows a removal", style.REMOVED),
 }
 
 
@@ -50,7 +55,7 @@ class ByEdit:
         paints = {}
         for box in boxes:
             kinds = {change.kind for change in self._changes_in(box)}
-            paints[box] = _LOOKS[kinds.pop() if len(kinds) == 1 else "changed"][1] if kinds else style.PLAIN
+            paints[box] = _LOOKS[kinds.pop() if len(kinds) == 1 else "changed"].paint if kinds else style.PLAIN
         return Legend(paints, [("same", style.PLAIN), *_LOOKS.values()])
 
     def note(self, box: Box) -> str:

@@ -64,11 +64,17 @@ def answers_of(
     if capture:
         answers.lists["Findings"] = _findings(lint_table(capture, main, MAX_CONSTANT_BYTES), cells)
         answers.quote = quoted
-    elif not any(cell.node.instruction for cell in cells.top):  # `Values` keep no capture that holds tracers.
-        note = "For parameters and lint findings, draw the `Program` that `trace` gives."
-        answers.outline, answers.quote = outline._replace(note=note), quoted
     if is_compiled:
         answers.lists["Kernels"] = list(_kernels(graph, platform))
+    return answers
+
+
+def answers_of_values(graph: Region, capture: Capture | None, platform: str, measure: Measure) -> Answers:
+    """`Values` keep no capture that holds the tracers of a trace around it."""
+    answers = answers_of(graph, graph, capture, platform, measure=measure)
+    if capture is None and answers.outline:
+        note = "For parameters and lint findings, draw the `Program` that `trace` gives."
+        answers.outline, answers.quote = answers.outline._replace(note=note), quoted
     return answers
 
 

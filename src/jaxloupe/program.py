@@ -28,6 +28,7 @@ from jaxloupe.core.figures import By, check_by
 from jaxloupe.core.graph import Region
 from jaxloupe.core.nesting import room_to_nest
 from jaxloupe.core.table import Table
+from jaxloupe.draw.explorer.answers import Answers
 from jaxloupe.draw.folding.fit import Folder
 from jaxloupe.draw.folding.focus import focus_name
 from jaxloupe.draw.page import DEFAULT_BUDGET, checked_budget, fitted_page
@@ -144,8 +145,12 @@ class Program:
         return self._picture(graph, folder, budget, is_compiled=is_compiled, color=color, edits=marks)
 
     def _picture(self, graph: Region, folder: Folder, budget: int, **more: Any) -> Picture:
-        given = graph, self._stages.graph(None), self._stages.capture, self._platform
-        return Picture(fitted_page(folder, budget), folder.title, lambda: answers_of(*given, **more))
+        platform = self._platform
+
+        def answers() -> Answers:  # Only the explorer asks, and only it needs the default stage's graph.
+            return answers_of(graph, self._stages.graph(None), self._stages.capture, platform, **more)
+
+        return Picture(fitted_page(folder, budget), folder.title, answers)
 
     def summary(self, depth: int | None = None) -> Table[SummaryRow]:
         """The layers as a tree in call order, with equal ones folded into one row. It needs no weights and no compile.

@@ -30,7 +30,7 @@ from jaxloupe.draw.folding.focus import focus_name, is_named
 from jaxloupe.draw.page import DEFAULT_BUDGET, checked_budget, fitted_page
 from jaxloupe.draw.picture import Picture
 from jaxloupe.draw.ranges import Range, range_plot
-from jaxloupe.panels import answers_of
+from jaxloupe.panels import answers_of_values
 
 _MAX_PLOTTED = 600
 
@@ -126,7 +126,7 @@ class Values:
         folder = Folder(cells, focus_name(focus), ByRms(sizes))
         measure = Measure("RMS", "rms", {cell: float(size) for cell, size in sizes.items()})
         graph, capture = self._wiring.graph(), self._wiring.capture
-        answers = functools.partial(answers_of, graph, graph, capture, jax.default_backend(), measure=measure)
+        answers = functools.partial(answers_of_values, graph, capture, jax.default_backend(), measure)
         return Picture(fitted_page(folder, budget), folder.title, answers)
 
     def _plot(self) -> str:

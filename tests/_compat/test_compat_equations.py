@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxloupe._compat import equations, jaxprs, shardings
+from jaxloupe._compat import equations, jaxprs, shardings, stacks
 
 X = jnp.ones(3)
 
@@ -22,6 +22,7 @@ def test_an_equation_runs_by_itself_and_tells_its_effects_and_passes():
     (cosine,) = [eqn for eqn in others if eqn.primitive.name == "cos"]
     assert equations.run(cosine, [jnp.zeros(())]) == [1]
     assert [equations.has_effects(eqn) for eqn in (printing, cosine)] == [True, False]
+    assert [bool(stacks.differentiations(stacks.source_of(eqn)[1])) for eqn in (printing, cosine)] == [False, True]
     assert equations.computing_parameters(printing)["fmt"] == "{}"
 
 

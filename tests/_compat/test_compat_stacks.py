@@ -132,6 +132,7 @@ def test_the_frame_that_starts_a_body():
 def test_the_vmaps_around_an_equation_are_counted():
     funs = jax.lax.sin, jax.vmap(jax.lax.sin), jax.vmap(jax.vmap(jax.lax.sin))
     assert [stacks.vmaps_in(stacks.source_of(eqns(fun, jnp.ones((2, 2)))[0])[1]) for fun in funs] == [0, 1, 2]
+    assert stacks.vmaps_in(stacks.source_of(eqns(funs[2], jnp.ones((2, 2)))[0])[1][1:]) == 1
 
 
 def test_jax_has_a_function_that_runs_the_users_with_tracers():

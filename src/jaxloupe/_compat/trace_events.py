@@ -141,4 +141,5 @@ def callers(work: Work) -> Iterator[FrameType]:
 
 def is_nested(work: Work) -> bool:
     """Whether it is part of another trace or lowering."""
-    return any(frame.f_code.co_name in (*TRACERS, "_cached_lowering_to_hlo") for frame in callers(work))
+    names = *TRACERS, "_cached_lowering_to_hlo"
+    return any(frame.f_code.co_name in names for frame in callers(work))

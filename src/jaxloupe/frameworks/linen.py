@@ -11,6 +11,7 @@ from typing import Any
 import jax
 from jaxtyping import PyTree
 
+from jaxloupe.core.functions import frames_from
 from jaxloupe.frameworks import nnx
 from jaxloupe.frameworks.axes import AxisChange
 
@@ -40,8 +41,7 @@ def parameters_of(module: Any) -> Iterator[tuple[tuple[str, ...], Any]]:
 
 def module_being_jitted() -> Any:
     """The module that `linen.jit` is calling, if that is who called JAX. No interceptor hears of it."""
-    frame: Any = sys._getframe()
-    while api() and (frame := frame.f_back):
+    for frame in frames_from(sys._getframe(1)) if api() else ():
         name = frame.f_globals.get("__name__", "")
         if name == "flax.linen.transforms" and frame.f_code.co_name == "wrapped_fn":
             return frame.f_locals.get("self")

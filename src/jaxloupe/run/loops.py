@@ -26,11 +26,14 @@ class Loop:
 
     def __init__(self, eqn: JaxprEqn, operands: Sequence[Any], compiled: dict[Hashable, Any]) -> None:
         self._compiled = compiled
-        self.eqn, self.operands = eqn, list(map(jnp.asarray, operands) if self.numpy is jnp else operands)
+        self.eqn, self.operands = eqn, list(map(self._as_operand, operands))
         *tests, self.body = jaxprs.bodies_of(eqn)
         self._test = tests[0] if tests else None
         self.fixed, self.carried = jaxprs.loop_operand_counts(eqn)
         self.start = self.operands[self.fixed : self.fixed + self.carried]
+
+    def _as_operand(self, value: Any) -> Any:
+        return jnp.asarray(value)
 
     def repeat(self, first: Any, end: Any, step: Callable[[Any, Any], Any], state: Any) -> Any:
         return lax.fori_loop(first, end, step, state)
@@ -91,6 +94,9 @@ class SteppedLoop(Loop):
     def __init__(self, eqn: JaxprEqn, operands: Sequence[Any], call: Callable[..., list[Any]], lead: int) -> None:
         super().__init__(eqn, operands, {})
         self._run_body, self.lead = call, lead
+
+    def _as_operand(self, value: Any) -> Any:
+        return value
 
     def repeat(self, first: int, end: int, step: Callable[[Any, Any], Any], state: Any) -> Any:
         return functools.reduce(lambda state, trip: step(trip, state), range(first, end), state)

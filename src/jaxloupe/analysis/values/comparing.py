@@ -18,7 +18,6 @@ from jaxloupe.analysis.values.taps import Tap, Taps
 from jaxloupe.analysis.values.watcher import Readings
 from jaxloupe.core.cells import callers_of
 from jaxloupe.core.columns import Look, TableColumn
-from jaxloupe.core.grouping import side_by_side
 from jaxloupe.core.table import Table
 from jaxloupe.core.units import first_few, number_text
 
@@ -91,13 +90,16 @@ _KEYS: list[Callable[[Tap], Hashable]] = [
 
 def paired(ours: Sequence[Output], theirs: Sequence[Output]) -> list[tuple[Output, Output]]:
     """Outputs are partners if they have one name and run equally often, in the order that they do."""
-    partners: dict[int, Output] = {}
+    partners: dict[int, int] = {}
     for key in _KEYS:
-        taken = {*partners, *map(id, partners.values())}
-        left, right = ([own for own in side if id(own) not in taken and key(own.tap)] for side in (ours, theirs))
-        for first, second in side_by_side(left, right, lambda own: (key(own.tap), own.tap.backward)):  # noqa: B023
-            partners.update(zip(map(id, first), second, strict=True) if len(first) == len(second) else ())
-    return [(own, partners[id(own)]) for own in ours if id(own) in partners]
+        groups: dict[Hashable, tuple[list[int], list[int]]] = {}
+        for side, (outputs, taken) in enumerate([(ours, set(partners)), (theirs, set(partners.values()))]):
+            for number, output in enumerate(outputs):
+                if number not in taken and (own := key(output.tap)):
+                    groups.setdefault((own, output.tap.backward), ([], []))[side].append(number)
+        for left, right in groups.values():
+            partners.update(zip(left, right, strict=True) if len(left) == len(right) else ())
+    return [(ours[number], theirs[partners[number]]) for number in sorted(partners)]
 
 
 def deviation(ours: Sequence[Any], theirs: Sequence[Any], is_per_device: bool = False) -> tuple[float, float] | None:
