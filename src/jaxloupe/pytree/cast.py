@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 from jaxtyping import PyTree
 
 from jaxloupe.frameworks import equinox
+from jaxloupe.pytree.fields import is_leaf
 from jaxloupe.pytree.leaves import LeafError, as_jax, is_array, is_number, refuse_foreign_array, type_of
 from jaxloupe.pytree.members import located
 
@@ -18,7 +19,8 @@ def tree_cast(tree: PyTree, dtype: DTypeLike) -> PyTree:
     """Casts the floating leaves of a pytree, where they are.
 
     Integer, bool, complex and key arrays, and everything that is not an array, stay as they are. Python floats
-    are cast, except inside an Equinox module.
+    are cast, except inside an Equinox module. Ties stay: a node or an array that is held in several places is cast
+    once, and the result holds that one copy in all of them.
 
     Raises:
         ValueError: `dtype` is not a floating type, or is `float64` while x64 is off.
@@ -36,19 +38,37 @@ def tree_cast(tree: PyTree, dtype: DTypeLike) -> PyTree:
             ' Turn it on with jax.config.update("jax_enable_x64", True).'
         )
 
-    def cast(leaf: Any, in_module: bool) -> Any:
-        is_data = is_array(leaf) or (is_number(leaf) and not in_module)
-        if not is_data or not jnp.issubdtype(type_of(leaf).dtype, jnp.floating):
-            return leaf
-        if isinstance(leaf, jax.ShapeDtypeStruct):
-            return leaf.update(dtype=target, weak_type=False)
-        return jax.lax.convert_element_type(as_jax(leaf), target)
-
-    leaves, treedef = jax.tree.flatten(tree)
-    for position, leaf in enumerate(leaves):
+    for position, leaf in enumerate(jax.tree.leaves(tree)):
         try:
             if not is_array(leaf) and getattr(getattr(leaf, "dtype", None), "kind", "") == "f":
                 refuse_foreign_array(leaf)
         except LeafError as error:
             raise located(error, tree, position, "tree_cast") from None
-    return jax.tree.unflatten(treedef, map(cast, leaves, equinox.inside_module(tree)))
+
+    # Each entry keeps its original alive, so that no id is used twice.
+    copies: dict[int, tuple[Any, Any]] = {}
+
+    def cast(node: Any, in_module: bool) -> Any:
+        if is_leaf(node) and not is_array(node):
+            return _cast_leaf(node, target) if is_number(node) and not in_module else node
+        if id(node) in copies:
+            return copies[id(node)][1]
+        if is_array(node):
+            copy = _cast_leaf(node, target)
+        else:
+            children, treedef = jax.tree.flatten(node, lambda child: child is not node)
+            in_module = in_module or isinstance(node, equinox.Module)
+            copy = jax.tree.unflatten(treedef, [cast(child, in_module) for child in children])
+        if type(node) is not tuple:  # Python itself makes one object of equal tuples.
+            copies[id(node)] = node, copy
+        return copy
+
+    return cast(tree, False)
+
+
+def _cast_leaf(leaf: Any, dtype: Any) -> Any:
+    if not jnp.issubdtype(type_of(leaf).dtype, jnp.floating):
+        return leaf
+    if isinstance(leaf, jax.ShapeDtypeStruct):
+        return leaf.update(dtype=dtype, weak_type=False)
+    return jax.lax.convert_element_type(as_jax(leaf), dtype)

@@ -17,6 +17,7 @@ from jaxloupe.pytree.column import Column
 from jaxloupe.pytree.leaves import LeafError, as_jax, is_array, is_number
 from jaxloupe.pytree.members import Members, Mismatch
 from jaxloupe.pytree.placement import compiled, dividing
+from jaxloupe.pytree.ties import variables_of, warn_if_untied
 
 
 def tree_concatenate(trees: Iterable[PyTree], *, axis: int = 0) -> PyTree:
@@ -28,7 +29,10 @@ def tree_concatenate(trees: Iterable[PyTree], *, axis: int = 0) -> PyTree:
         >>> jl.tree_concatenate([{"mu": jnp.array([1.0, 2.0])}, {"mu": jnp.array([3.0])}])
         {'mu': Array([1., 2., 3.], dtype=float32)}
     """
-    return concatenated(Members(trees, "tree_concatenate"), integer_axis(axis))
+    members = Members(trees, "tree_concatenate")
+    joined = concatenated(members, integer_axis(axis))
+    warn_if_untied(members.trees, variables_of(members.trees), "tree_concatenate")
+    return joined
 
 
 def concatenated(members: Members, axis: int) -> PyTree:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,6 +13,7 @@ from jaxloupe._compat import arrays
 from jaxloupe.errors import UntiedWarning
 from jaxloupe.frameworks import nnx
 from jaxloupe.pytree.fields import outermost
+from jaxloupe.pytree.leaves import is_array
 
 
 def tying_like(template: PyTree, rows: Sequence[Sequence[Any]]) -> Callable[[PyTree], PyTree]:
@@ -20,6 +21,7 @@ def tying_like(template: PyTree, rows: Sequence[Sequence[Any]]) -> Callable[[PyT
     nnx_types = nnx.node_types()
     if not nnx_types or len(set(map(id, rows[0]))) == len(rows[0]) or not outermost(template, nnx_types):
         return lambda tree: tree
+    held_values = _held_values(template, rows)
 
     def tied(tree: PyTree) -> PyTree:
         first_met: dict[int, tuple[Any, slice]] = {}
@@ -41,9 +43,34 @@ def tying_like(template: PyTree, rows: Sequence[Sequence[Any]]) -> Callable[[PyT
             first_met.setdefault(id(old), (new, span))
             return new
 
-        return visit(template, tree, 0)
+        return visit(template, _with_values_tied(tree, held_values), 0)
 
     return tied
+
+
+def _held_values(template: PyTree, rows: Sequence[Sequence[Any]]) -> dict[int, int]:
+    """Finds the bare arrays that are a Variable's value in every row, as in a module that holds a parameter and an
+    evermore modifier made from it. Returns the position of that value among the leaves, by the bare array's."""
+    in_variable: list[bool] = []
+    for node in jax.tree.leaves(template, nnx.is_variable):
+        in_variable += [nnx.is_variable(node)] * len(jax.tree.leaves(node))
+    values: dict[int, int] = {}
+    for position, leaf in enumerate(rows[0]):
+        if in_variable[position] and is_array(leaf):
+            values.setdefault(id(leaf), position)
+    found = {}
+    for position, leaf in enumerate(rows[0]):
+        source = None if in_variable[position] else values.get(id(leaf))
+        if source is not None and all(row[position] is row[source] for row in rows):
+            found[position] = source
+    return found
+
+
+def _with_values_tied(tree: PyTree, held_values: Mapping[int, int]) -> PyTree:
+    if not held_values:
+        return tree
+    leaves, treedef = jax.tree.flatten(tree)
+    return jax.tree.unflatten(treedef, [leaves[held_values.get(position, position)] for position in range(len(leaves))])
 
 
 def variables_of(trees: Sequence[PyTree]) -> list[list[Any]]:
