@@ -249,6 +249,20 @@ def with_names(jaxpr: AnyJaxpr, inputs: Sequence[str], outputs: Sequence[str]) -
     return renamed if inner is jaxpr else jaxpr.replace(jaxpr=renamed)
 
 
+@guarded
+def with_outputs(jaxpr: AnyJaxpr, outputs: Sequence[Any]) -> Any:
+    """Returns a copy that gives these variables, without the equations that neither they nor an effect need."""
+    inner = opened(jaxpr)
+    needed, kept = set(map(id, outputs)), []
+    for eqn in reversed(inner.eqns):
+        if eqn.effects or not needed.isdisjoint(map(id, eqn.outvars)):
+            kept.append(eqn)
+            needed.update(map(id, eqn.invars))
+    debug = inner.debug_info._replace(result_paths=("",) * len(outputs))
+    cut = inner.replace(eqns=kept[::-1], outvars=list(outputs), debug_info=debug)
+    return cut if inner is jaxpr else jaxpr.replace(jaxpr=cut)
+
+
 @dataclasses.dataclass(frozen=True)
 class Comment:
     """Takes the place of an equation's traceback, which the printer hands back with each line."""

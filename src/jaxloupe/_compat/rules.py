@@ -6,8 +6,12 @@ import functools
 import inspect
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
+from jaxloupe._compat import equations
+from jaxloupe._compat.jaxprs import AnyJaxpr
 from jaxloupe._compat.private import guarded, private_module
 from jaxloupe._compat.stacks import Tag
 from jaxloupe.core.functions import closure_of
@@ -18,6 +22,36 @@ linear_util = private_module("jax._src.linear_util")
 
 def holders_of(eqn: JaxprEqn) -> list[Any]:
     return [eqn.params[key] for key in ("jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd") if key in eqn.params]
+
+
+def differentiable_operands(eqn: JaxprEqn) -> list[int]:
+    return [i for i, operand in enumerate(eqn.invars) if i >= eqn.params["num_consts"] and _is_inexact(operand.aval)]
+
+
+def traced_rule(eqn: JaxprEqn, varied: list[int]) -> AnyJaxpr:
+    """Returns the derivative of the equation in these operands: forward for a JVP rule, and otherwise backward."""
+    types = [operand.aval for operand in eqn.invars]
+    is_forward = eqn.primitive.name == "custom_jvp_call"
+
+    def derivative(operands: list[Any], directions: list[Any]) -> Any:
+        def call(*values: Any) -> list[Any]:
+            given = dict(zip(varied, values, strict=True))
+            results = equations.run(eqn, [given.get(i, operand) for i, operand in enumerate(operands)])
+            return [result for result, var in zip(results, eqn.outvars, strict=True) if _is_inexact(var.aval)]
+
+        point = [operands[i] for i in varied]
+        if is_forward:
+            return jax.jvp(call, point, directions)
+        results, pull_back = jax.vjp(call, *point)
+        return results, pull_back(directions)
+
+    directions = [types[i] for i in varied] if is_forward else [v.aval for v in eqn.outvars if _is_inexact(v.aval)]
+    with eqn.ctx.manager:
+        return jax.make_jaxpr(derivative)(types, directions)
+
+
+def _is_inexact(aval: Any) -> bool:
+    return isinstance(aval, jax.core.ShapedArray) and jnp.issubdtype(aval.dtype, jnp.inexact)
 
 
 @guarded

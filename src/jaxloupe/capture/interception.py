@@ -27,6 +27,7 @@ from jaxloupe.core.nesting import on_one_block
 from jaxloupe.core.order import post_order
 from jaxloupe.core.origin import ModuleRef
 from jaxloupe.frameworks import equinox, linen
+from jaxloupe.pytree.groups.marks import members_shown_to
 
 T = TypeVar("T")
 
@@ -43,7 +44,12 @@ _CALLING_PRIMITIVES = (
 
 def record(recorder: Recorder, trace: Callable[[], T]) -> T:
     intercepting = getattr(linen.api(), "intercept_methods", contextlib.nullcontext)
-    with tracing_context(recorder.cache_key), recorded_by(recorder), intercepting(_intercept_linen):
+    with (
+        tracing_context(recorder.cache_key),
+        recorded_by(recorder),
+        intercepting(_intercept_linen),
+        members_shown_to(recorder.name_member),
+    ):
         return _patches.around(lambda: recorder.around(lambda: on_one_block(trace)))
 
 

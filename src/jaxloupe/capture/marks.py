@@ -107,7 +107,7 @@ def _outlined(result: Any) -> tuple[Any, list[Any]]:
 
 def _is_no_output(node: object) -> bool:
     is_layer = frameworks.is_layer(node) and callable(node)
-    return is_layer or isinstance(node, (eqx.nn.State, jax.core.Tracer, *nnx.node_types()))
+    return is_layer or isinstance(node, (eqx.nn.State, jax.core.Tracer, *nnx.module_types(), *nnx.variable_types()))
 
 
 def _mapped(fun: Callable[[Any], Any], tree: Any) -> Any:

@@ -17,6 +17,7 @@ from jaxloupe.capture.interception import run_inside
 from jaxloupe.capture.recorder import CallTag, Likeness, ModuleTag
 from jaxloupe.capture.sources import SourceFile, source_files
 from jaxloupe.core.origin import NOWHERE, Anchor, Frame, ModuleRef, Origin, Path, Scope, Step
+from jaxloupe.pytree.groups.marks import MembersTag
 
 _Stack = tuple[Frame | None, ...]
 """Outermost first. None is where a module was entered."""
@@ -65,11 +66,12 @@ class OriginReader:
         renames: tuple[tuple[Path, Path], ...] = ()
         marks: list[Scope | ModuleRef] = []
         for entry in reversed(entries):
-            if isinstance(entry, CallTag):
+            if isinstance(entry, CallTag | MembersTag):
                 # grad inlines the bodies of remat and custom derivatives, but leaves their stacks relative.
                 call_site = self._stack(entry.traceback, in_body)
                 if stack[: len(call_site)] != call_site:
                     stack = call_site + stack
+            if isinstance(entry, CallTag):
                 passed = {id(inner): self.anchor(outer) for inner, outer in entry.arguments.items()}
                 inside = Origin(tuple(marks), arguments=arguments).within(
                     Origin(arguments=passed, renames=entry.renames)

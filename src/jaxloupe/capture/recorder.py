@@ -30,6 +30,7 @@ from jaxloupe.capture.jit_caches import CacheCheck
 from jaxloupe.core.functions import frames_from
 from jaxloupe.core.origin import ModuleRef, Path, Seen, Shape, Weight
 from jaxloupe.frameworks import equinox, linen
+from jaxloupe.pytree.groups.marks import TracedMember
 
 T = TypeVar("T")
 
@@ -72,6 +73,8 @@ class Recorder:
         self._tags: dict[int, tuple[object, ModuleTag]] = {}
         self._captured: dict[int, tuple[object, Path]] = {}
         self._captured_shapes: dict[Path, Shape] = {}
+        self._kinds: dict[str, list[object]] = {}
+        self._member_inputs: list[Var] = []
         self._searched: dict[int, object] = {}
         self._alike: dict[Likeness, list[Path]] = {}
 
@@ -101,6 +104,34 @@ class Recorder:
                     self._alike.setdefault((type(module), path[depth:], array.shape), []).append(path[:depth])
         for path, module in modules.items():  # Those that have no array.
             self._alike.setdefault((type(module), (), ()), []).append(path)
+
+    def name_member(self, member: TracedMember) -> None:
+        """Names the modules of a member of a `Groups` after its kind. Its arrays count as rows of captured stacks."""
+        kinds = self._kinds.setdefault(member.title, [])
+        if member.kind not in kinds:
+            kinds.append(member.kind)
+        number, count = kinds.index(member.kind), len(member.kind.positions)
+        name = f"{member.title} ({number + 1})" if number else member.title  # Another `Groups` has that title.
+        with recorded_by(None):  # Walking a module may call its methods.
+            contents = contents_of(member.tree)
+
+        stacked = set(map(id, member.stacked))
+        for part in contents:
+            variable = stacks.primal_of(part.value)
+            if id(part.value) in stacked and isinstance(variable, Var):
+                self._member_inputs.append(variable)  # So that its id stays its own.
+                self.input_paths[id(variable)] = (name, *part.path)
+                self._captured_shapes[name, *part.path] = (count, *part.value.shape)
+        # A member need hold no array of its own, so its modules go by a made-up one that has a number for each.
+        anchor_path = ("[row]",)
+        self._captured_shapes[name, *anchor_path] = (count,)
+        for part in contents:
+            if frameworks.is_layer(part.value):
+                depth, seen = len(part.path), self.seen()
+                inside = (inner for inner in contents if inner.is_parameter and inner.path[:depth] == part.path)
+                seen.weights = self._weights((inner.path[depth:], inner.value) for inner in inside)
+                ref = ModuleRef((name, *anchor_path), anchor_path, name, part.path, type(part.value).__name__, seen)
+                self._tags.setdefault(id(part.value), (part.value, ModuleTag(ref)))
 
     def lookalikes(self) -> dict[Likeness, Path]:
         """The argument that a module of computed arrays, such as a cast copy, stands for: the only one like it."""

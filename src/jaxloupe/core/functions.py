@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 from collections.abc import Iterator
 from types import CodeType, FrameType, FunctionType
 from typing import Any
@@ -30,6 +31,12 @@ def with_inner_code(code: CodeType) -> list[CodeType]:
 def names_in(code: CodeType) -> list[str]:
     """Globals and attributes, in nested functions too."""
     return list(dict.fromkeys(name for own in with_inner_code(code) for name in own.co_names))
+
+
+def globals_read_by(code: CodeType) -> list[str]:
+    """In nested functions too. Unlike `names_in`, it leaves out attributes."""
+    steps = (step for inner in with_inner_code(code) for step in dis.get_instructions(inner))
+    return list(dict.fromkeys(step.argval for step in steps if step.opname == "LOAD_GLOBAL"))
 
 
 def frames_from(frame: FrameType | None) -> Iterator[FrameType]:

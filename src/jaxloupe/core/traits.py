@@ -35,14 +35,15 @@ ONE_STEP_EACH = _ops(
 ELEMENTWISE = ONE_STEP_EACH - {"bitcast_convert_type", "select_if_vmap"} | _ops(
     """acos acosh acospi asin asinh asinpi atan2pi atanh atanpi bessel_i0e bessel_i1e convert_element_type copy cosh
     cospi digamma erf_inv erfc exp2 exp2m1 fma fmuladd igamma igamma_grad_a igammac integer_pow lgamma log2p1 logistic
-    nextafter one_minus_square polygamma regularized_incomplete_beta select_n sinh sinpi stop_gradient tanpi zeta""",
+    nextafter one_minus_square polygamma polynomial regularized_incomplete_beta select_n sinh sinpi stop_gradient tanpi
+    zeta""",
     """compare convert cosine divide exponential exponential-minus-one log-plus-one maximum minimum multiply negate
     power reduce-precision remainder select sine subtract""",
 )
 """An element of the result depends on the operands' elements at its own index alone."""
 FINITE_SLOPE = _ops(
     """abs add add_any broadcast_in_dim clamp convert_element_type copy cos eq erf exp exp2 expm1 ge gt le logistic lt
-    max min mul ne neg pvary select_n sign sin square sub tanh"""
+    max min mul ne neg polynomial pvary select_n sign sin square sub tanh"""
 )
 ORDER_FREE = _ops("add add_any after_all and eq max min mul ne or xor", "after-all maximum minimum multiply")
 COMMONPLACE = ORDER_FREE | _ops("neg sub", "negate subtract")

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import operator
 import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -13,9 +15,12 @@ from jax.experimental.layout import Format, Layout
 from jax.sharding import NamedSharding
 
 from jaxloupe._compat import arrays
+from jaxloupe.core.functions import frames_from
+from jaxloupe.core.order import post_order
 from jaxloupe.frameworks.axes import AxisChange
 
 _NAMES_OF_AXES = ("out_sharding", "optimizer_sharding")
+_SEARCHES = frozenset(["split", "state", "variables", "update", "pop", "iter_graph", "map", "recursive_map"])
 
 
 def api() -> Any:
@@ -178,3 +183,50 @@ def with_traced_attributes_as_data(tree: Any) -> Any:
         return copy
 
     return mended(tree)
+
+
+class _TracersAsData:
+    """While any thread is inside it, NNX objects that are made hold their tracers as data.
+
+    Otherwise `jax.tree.map` passes over them, and evermore's `Where` and `StatErrors` fail under every trace.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+        self._added: set[type] = set()
+
+    @contextlib.contextmanager
+    def __call__(self) -> Iterator[None]:
+        # `nnx.register_data_type` adds to this set, and has no inverse.
+        registry: set[type] = getattr(sys.modules.get("flax.nnx.pytreelib"), "DATA_REGISTRY", set())
+        with self._lock:
+            self._users += 1
+            self._added |= set(post_order([jax.core.Tracer], type.__subclasses__)) - registry
+            registry |= self._added
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                if not self._users:
+                    registry -= self._added
+                    self._added = set()
+
+
+tracers_as_data = _TracersAsData()
+
+
+def running_search() -> tuple[str, int] | None:
+    """Returns the NNX function that is looking for Variables in the caller's node, and the stack level of its caller.
+
+    It is None where NNX only carries the node, as in `nnx.jit`, and for our own calls.
+    """
+    name = None
+    for level, frame in enumerate(frames_from(sys._getframe(2)), 2):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package == "flax":
+            name = frame.f_code.co_name
+        elif package != "jax":
+            return (f"nnx.{name}", level) if name in _SEARCHES and package != "jaxloupe" else None
+    return None

@@ -23,7 +23,7 @@ def outermost(tree: object, types: tuple[type, ...]) -> list[Any]:
     return [node for node in nodes if isinstance(node, types)]
 
 
-def _name(key: object) -> str | None:
+def name_of(key: object) -> str | None:
     name = key.name if isinstance(key, GetAttrKey) else key.key if isinstance(key, DictKey) else None
     return name if isinstance(name, str) else None
 
@@ -36,14 +36,14 @@ def one_level(node: object) -> tuple[list[tuple[Any, Any]], Any]:
 
 def fields(node: object) -> dict[str, Any]:
     children, _ = one_level(node)
-    named = {name: child for key, child in children if (name := _name(key)) is not None}
+    named = {name: child for key, child in children if (name := name_of(key)) is not None}
     return named if isinstance(node, Mapping) else frameworks.attributes(node) | named
 
 
 def with_fields(node: Any, values: Mapping[str, Any]) -> Any:
     keyed, treedef = jax.tree.flatten_with_path(node, lambda inner: inner is not node)
     others = dict(values)
-    made = jax.tree.unflatten(treedef, [others.pop(_name(key), child) for (key,), child in keyed])  # type: ignore[arg-type]
+    made = jax.tree.unflatten(treedef, [others.pop(name_of(key), child) for (key,), child in keyed])  # type: ignore[arg-type]
     if nnx.is_variable(made):
         return nnx.with_metadata(made, made.get_metadata() | others)
     if made is node:  # A node that is all static unflattens to itself.

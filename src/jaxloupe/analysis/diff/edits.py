@@ -10,10 +10,12 @@ from typing import Any, Literal, NamedTuple
 from jaxloupe._compat import jaxprs
 from jaxloupe.analysis.diff.alignment import aligned
 from jaxloupe.analysis.diff.flatten import RULE
+from jaxloupe.analysis.diff.members import changed_members
 from jaxloupe.analysis.diff.terms import BOUND, Constant, Described, Result, Term, Value, fingerprint_of
 from jaxloupe.capture.object_texts import has_unseen
 from jaxloupe.pytree.diff import differences
 from jaxloupe.pytree.leaves import shortened
+from jaxloupe.pytree.members import place
 from jaxloupe.stages.jaxpr.attributes import attributes_of
 
 Kind = Literal["added", "removed", "changed"]
@@ -229,9 +231,13 @@ def _array_detail(old: Constant, new: Constant) -> str:
     if has_unseen(old.digest + new.digest):
         return f"the captured {new.text} could not be compared"
     if old.text != new.text:
-        return f"captured {old.text} -> {new.text}"
+        field = f", {place(new.owners.field)} of each {new.owners.noun}" if new.owners else ""
+        return f"captured {old.text} -> {new.text}{field}"
     is_known = old.value is not None and new.value is not None  # A pin has only the digest of a large array.
     found = next(differences(old.value, new.value, ["value"]), None) if is_known else None
-    return f"captured {new.text}: " + (
-        f"{found.left.partition(' at ')[0]} -> {found.right}" if found else "other values"
-    )
+    members = changed_members(old, new)
+    if members:  # The index in a stack would only mislead.
+        values = " -> ".join(text.partition(" at ")[0] for text in (found.left, found.right)) if found else ""
+        return f"{members}: {values or 'other values'}"
+    values = f"{found.left.partition(' at ')[0]} -> {found.right}" if found else "other values"
+    return f"captured {new.text}: {values}"

@@ -29,6 +29,7 @@ from jaxloupe.capture.object_texts import UNSEEN, ObjectTexts, Reading, has_unse
 from jaxloupe.capture.outside_code import OutsideCode
 from jaxloupe.core import traits
 from jaxloupe.errors import JaxloupeError
+from jaxloupe.pytree.groups.marks import row_owners
 
 RULE = "derivative rule"
 
@@ -132,7 +133,7 @@ class _Flattener:
             alike = self._shared.refs.setdefault(digest, {})
             if number := alike.setdefault(id(value), (len(alike), value))[0]:
                 digest, text = f"{digest} {number}", f"{text} #{number + 1}"
-        return Constant(digest, text, data, False)
+        return Constant(digest, text, data, False, row_owners(data))
 
     def _equation(self, eqn: JaxprEqn, operands: list[Value], context: _Context) -> list[Value]:
         op, site = jaxprs.operation_name(eqn), Occurrence(eqn, context.caller)

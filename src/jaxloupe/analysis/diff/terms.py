@@ -10,6 +10,7 @@ import jax
 from jax.extend.core import JaxprEqn
 
 from jaxloupe.capture.object_texts import digest
+from jaxloupe.pytree.groups.marks import RowOwners
 
 BOUND = frozenset(["carry", "parameter", "shard", "slice"])
 """These stand for the inputs of a body."""
@@ -44,6 +45,10 @@ class Constant(NamedTuple):
     """A scalar's value, or an array's type."""
     value: Any
     is_scalar: bool
+    owners: RowOwners | None = None
+    """Of an array that has a row for each member of a `Groups`."""
+    row_digests: Mapping[int, str] | None = None
+    """For each such member. In a pin they stand for values that are too many to write out."""
 
 
 class Result(NamedTuple):

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import re
+from collections.abc import Iterator
 
 import numpy as np
 
+from jaxloupe.analysis.diff.members import with_row_digests
 from jaxloupe.analysis.diff.terms import Constant
 from jaxloupe.analysis.pins.words import short_digest
 from jaxloupe.capture.constants import array_digest
@@ -14,6 +16,8 @@ from jaxloupe.stages.jaxpr.constants import values_text
 
 _KINDS = {"f": "float", "bf": "bfloat", "i": "int", "u": "uint", "c": "complex"}
 _SHORT = {long: short for short, long in _KINDS.items()}
+_ROWS_IN_A_COMMENT = 10
+_OWNERS_COMMENT = re.compile(r" *# by \w+:((?: \d{1,10}=\w+)+)")
 
 
 def pinned_constant(constant: Constant) -> Constant:
@@ -23,8 +27,25 @@ def pinned_constant(constant: Constant) -> Constant:
         if written := values_text(constant.value):
             read = read_scalar(written, _short_dtype(pinned)) if pinned.is_scalar else read_array(written, pinned.text)
             if read.digest == pinned.digest:
-                return read
-    return Constant(pinned.digest, f"{_short_dtype(pinned)}[]" if pinned.is_scalar else pinned.text, None, False)
+                return read._replace(owners=constant.owners)
+    if pinned.is_scalar:
+        return Constant(pinned.digest, f"{_short_dtype(pinned)}[]", None, False)
+    return with_row_digests(pinned)._replace(value=None)
+
+
+def owners_comments(constant: Constant) -> Iterator[str]:
+    """Yields the comments under a large array of a `Groups`, with which a failure can name the member."""
+    if constant.owners is None or constant.row_digests is None:
+        return
+    entries = [f"{number}={digest}" for number, digest in constant.row_digests.items()]
+    for start in range(0, len(entries), _ROWS_IN_A_COMMENT):
+        yield f"# by {constant.owners.noun}: {' '.join(entries[start : start + _ROWS_IN_A_COMMENT])}"
+
+
+def read_owners_comment(line: str) -> dict[int, str]:
+    """Returns nothing for any other line."""
+    found = _OWNERS_COMMENT.fullmatch(line)
+    return {int(number): digest for number, digest in re.findall(r"(\d+)=(\w+)", found[1])} if found else {}
 
 
 def constant_text(constant: Constant) -> str:

@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 from jaxloupe.analysis.diff.terms import Block, Constant, Described, Result, Term, Value
-from jaxloupe.analysis.pins.constants import read_array, read_scalar
+from jaxloupe.analysis.pins.constants import read_array, read_owners_comment, read_scalar
 from jaxloupe.analysis.pins.words import (
     DIGEST,
     EFFECT,
@@ -61,6 +61,7 @@ def parsed_pin(content: bytes, path: Path) -> Pin:
         raise refusal("it is damaged, or was saved in another encoding than UTF-8") from None
     # Line ends of every kind are escaped inside names and strings.
     lines = [(number, line.rstrip()) for number, line in enumerate(text.splitlines(), 1)]
+    row_digests = _row_digests(lines)
     lines = [(number, line) for number, line in lines if line and not line.lstrip().startswith("#")]
     if marked := next((number for number, line in lines if _MARKER.match(line)), None):
         raise refusal(f"line {marked} has a merge conflict marker", "Write it again with JAXLOUPE_UPDATE_PINS=1.")
@@ -78,12 +79,24 @@ def parsed_pin(content: bytes, path: Path) -> Pin:
     reader = _Reader()
     for number, line in lines[2:-1]:
         try:
-            reader.read(line)
+            reader.read(line, row_digests.get(number))
         except ValueError as error:
             raise refusal(f"line {number} is damaged ({printable(shortened(str(error), 120))})") from None
     if reader.count != int(end[1]):
         raise refusal(f"it is damaged, since it has {reader.count} statements and its last line says {end[1]}")
     return Pin(reader.terms, versions[1], versions[2], int(end[3]), not end[2])
+
+
+def _row_digests(lines: list[tuple[int, str]]) -> dict[int, dict[int, str]]:
+    """Returns what the comments say of each member, by the number of the line that they follow."""
+    found: dict[int, dict[int, str]] = {}
+    statement = 0
+    for number, line in lines:
+        if digests := read_owners_comment(line):
+            found.setdefault(statement, {}).update(digests)
+        elif line:
+            statement = number
+    return found
 
 
 class _Reader:
@@ -96,7 +109,7 @@ class _Reader:
         self._ends = Counter[str]()
         self._last_effect: Term | None = None
 
-    def read(self, line: str) -> None:
+    def read(self, line: str, row_digests: dict[int, str] | None) -> None:
         code = line.lstrip(" ")
         depth, rest = divmod(len(line) - len(code), len(INDENT))
         if rest or depth >= len(self._open):
@@ -109,7 +122,7 @@ class _Reader:
             return
         self.count += 1
         if found := _CONSTANT.fullmatch(code):
-            self._stacks[found[1]].append(read_array(found[3], text_of(found[2])))
+            self._stacks[found[1]].append(read_array(found[3], text_of(found[2]))._replace(row_digests=row_digests))
         elif found := _INPUT_OR_OUTPUT.fullmatch(code):
             op, name = found[1], text_of(found[2])
             term = self._term(op, found[3], found[4], implied_parameters(op, self._ends[op], name), name)

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 
 from jaxloupe.analysis.diff.terms import Block, Constant, Described, Result, Term, Value
-from jaxloupe.analysis.pins.constants import constant_text
+from jaxloupe.analysis.pins.constants import constant_text, owners_comments
 from jaxloupe.analysis.pins.names import Named, Stacks, give_names
 from jaxloupe.analysis.pins.words import EFFECT, FORMAT, INDENT, TITLE, WEAK, Pin, implied_parameters, word
 from jaxloupe.core.text import printable
@@ -75,6 +75,7 @@ class _Writer:
                 yield indent + self._statement(line, term, marks)
             else:
                 yield f"{indent}const {line.name}: {_types(line.types)} = {constant_text(constant)}"
+                yield from (indent + comment for comment in owners_comments(constant))
 
     def _statement(self, line: Named, term: Term, marks: dict[Named, str]) -> str:
         params, words = dict(term.params), [self._operand(operand, marks) for operand in term.operands]

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Literal, NamedTuple
 
+from jaxloupe._compat import jaxprs, stacks
 from jaxloupe.analysis.hoisted import hoisted_cells
 from jaxloupe.analysis.values.lanes import in_idle_lanes
 from jaxloupe.capture.capture import Capture
@@ -19,6 +20,7 @@ from jaxloupe.core.figures import function_name
 from jaxloupe.core.grouping import Numbered
 from jaxloupe.core.origin import Scope
 from jaxloupe.core.units import first_few
+from jaxloupe.pytree.groups.marks import MembersTag
 from jaxloupe.stages.jaxpr.graph import jaxpr_graph
 
 By = Literal["module", "line", "function"]
@@ -72,6 +74,8 @@ class Taps:
         hoisted = hoisted_cells(self.cells, capture)
         self.hoisted = {c: hoisted[c] for c in self.markers if c in hoisted and _loops(c) == _loops(hoisted[c])}
         """With the scan in whose every trip they would have had the same value."""
+        entries = (entry for eqn in jaxprs.equations_in(capture.traced.jaxpr) for entry in stacks.source_of(eqn)[1])
+        self._has_padding = any(isinstance(entry, MembersTag) and entry.is_padded for entry in entries)
         self.summed = _summed_loops(map(self._written_in, self.markers))
 
     def _written_in(self, cell: Cell) -> list[Cell]:
@@ -83,6 +87,8 @@ class Taps:
         notes = [f"What runs inside {' and '.join(sorted(unseen))} cannot be watched."] if unseen else []
         if any(caller.node.params.get("check_vma") is False for cell in self.markers for caller in callers_of(cell)):
             notes.append("In a shard_map with check_vma=False, every device's copy of a value counts.")
+        if self._has_padding:
+            notes.append("Members of a Groups run padded here, so their rows count the repeated edges too.")
         if names := list(dict.fromkeys(name for cell in self._idling for name, _ in _owners(cell, by))):
             notes.append(
                 "Under vmap, a branch or a while loop also runs for examples that discard its result. Those count in"

@@ -68,7 +68,8 @@ def merged(box: Box) -> Box:
         return box
     winner, loser = (inner, box) if inner.rank > box.rank or inner.rank == Rank.MODULE else (box, inner)
     detail = winner.detail
-    if loser.rank in (Rank.LOOP, Rank.USER) and not f".{winner.title}".endswith(f".{loser.title}"):
+    is_said = f".{winner.title}".endswith(f".{loser.title}") or winner.title.startswith(f"{loser.title}.")
+    if loser.rank in (Rank.LOOP, Rank.USER) and not is_said:
         detail = " · ".join(filter(None, [loser.title, loser.detail if loser.rank == Rank.LOOP else detail]))
     return dataclasses.replace(
         winner,

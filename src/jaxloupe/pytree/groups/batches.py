@@ -1,166 +1,185 @@
-"""Tracing a function for the members of a kind, as few times as gives each member its own answer."""
+"""Tracing a function for the members of a kind, as few times as gives each member the plain loop's answer.
+
+The members are first split by their lengths, and then by the details that Python code turns out to need. Those whose
+programs agree in the end are joined again.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import weakref
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from types import FunctionType
-from typing import Any, NamedTuple
+import warnings
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 
 import jax
 import numpy as np
-from jaxtyping import PyTree
 
 from jaxloupe._compat import jaxprs
-from jaxloupe.frameworks import equinox, nnx
-from jaxloupe.pytree.fixed import Fixed, fixed
-from jaxloupe.pytree.groups import programs
+from jaxloupe.core.grouping import grouped
+from jaxloupe.core.units import first_few
+from jaxloupe.pytree.fixed import Fixed
+from jaxloupe.pytree.groups import integers, programs
 from jaxloupe.pytree.groups.classes import Rows, parted
-from jaxloupe.pytree.groups.inputs import Inputs, InputSource
-from jaxloupe.pytree.groups.kinds import Kind
+from jaxloupe.pytree.groups.inputs import Detail, Field, Inputs, StackLeaf
+from jaxloupe.pytree.groups.padding import PaddedProgram
+from jaxloupe.pytree.groups.tracing import Batch, MemberCall, TrueShapes, traced
 from jaxloupe.pytree.groups.varying import Watch
-from jaxloupe.pytree.leaves import is_data
-from jaxloupe.pytree.skeleton import Skeleton
+from jaxloupe.pytree.members import place
+
+_MAX_SHAPES_SHOWN = 6
 
 
-class MemberCall(NamedTuple):
-    fn: Callable[..., PyTree]
-    args: Sequence[Any]
-
-    @property
-    def key(self) -> Hashable:
-        """Equal for a lambda that is made anew in each trace. None if the function has no code to tell by."""
-        if not isinstance(self.fn, FunctionType):
-            return None
-        settings = (*equinox.closed_over(self.fn), *self.args, *(self.fn.__defaults__ or ()))
-        return self.fn.__code__, tuple(value for value in settings if isinstance(value, int | float | str))
-
-
-_blind_to_length: weakref.WeakKeyDictionary[Kind, set[Hashable]] = weakref.WeakKeyDictionary()
-"""The calls that have been traced at each length and found alike, which a gradient and a Hessian need not repeat."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Batch:
-    """Rows of one kind that run one program."""
-
-    inputs: Inputs
-    rows: Rows
-    types: Mapping[InputSource, Any]
-    """The program's inputs, for one member."""
-    program: Any
-    treedef: Any
-    """Of the result. What is not an array is static in it."""
-    mixing: str | None = None
-    """An operation that takes the padding for real bins, where that could not be avoided."""
-
-    @property
-    def positions(self) -> Rows:
-        return self.inputs.kind.positions[self.rows]
-
-    @property
-    def jaxpr(self) -> Any:
-        return jaxprs.opened(self.program)
+def batches_of(kinds: Iterable[Inputs], call: MemberCall) -> list[Batch]:
+    batches = []
+    for inputs in kinds:
+        found = [batch for rows in parted(inputs.rows, inputs.marks()) for batch in split_by_length(inputs, rows, call)]
+        batches += found if len(found) == 1 else [_joined(same[0], same) for same in grouped(found, _key).values()]
+    doubted = [batch.doubted for batch in batches if batch.doubted is not None]
+    if doubted:
+        warnings.warn(
+            f"The function does not fit the true lengths of {call.subject(min(doubted))}, so a plain loop would fail."
+            " It fits the padded member, because it reads another array of the longest length, and so runs on that."
+            " There `len(x)` and `x.sum()` count the padding. Give each segment its own array with `reduce(each=...)`,"
+            " or cut the array with `array[:len(x)]`.",
+            stacklevel=3,
+        )
+    return batches
 
 
-def as_arrays(result: PyTree) -> PyTree:
-    """A result in a form that JAX's transformations carry whole."""
-    return fixed(Skeleton(nnx.with_traced_attributes_as_data(result)).tree, is_data)
+def _key(batch: Batch) -> Hashable:
+    return programs.signature(jaxprs.as_body(batch.program), batch.input_names), Fixed(batch.treedef)
 
 
-def batches_of(inputs: Inputs, call: MemberCall) -> list[Batch]:
-    found = [batch for rows in parted(inputs.rows, inputs.marks()) for batch in _by_lengths(inputs, rows, call)]
-    if len(found) == 1:
-        return found
-    alike: dict[Hashable, list[Batch]] = {}
-    for batch in found:
-        program = programs.signature(jaxprs.as_body(batch.program), [repr(s) for s in batch.types])
-        alike.setdefault((program, Fixed(batch.treedef)), []).append(batch)
-    return [dataclasses.replace(own[0], rows=np.sort(np.concatenate([b.rows for b in own]))) for own in alike.values()]
+def _joined(batch: Batch, served: Sequence[Batch]) -> Batch:
+    """Returns a batch with the program of `batch`, for the rows of all the batches that it serves."""
+    return dataclasses.replace(
+        batch,
+        rows=np.sort(np.concatenate([other.rows for other in served])),
+        true_shapes=[shapes for other in served for shapes in other.true_shapes],
+        doubted=min((other.doubted for other in served if other.doubted is not None), default=None),
+    )
 
 
-def _by_lengths(inputs: Inputs, rows: Rows, call: MemberCall) -> Iterator[Batch]:
-    """Padded, if the padding cannot reach a real bin. Otherwise each length by itself."""
-    if not inputs.ragged:
-        yield from _by_metadata(inputs, rows, None, call)
-        return
-    lengths = np.concatenate(list(inputs.ragged.values()), axis=1)
-    padded = _if_possible(inputs, rows, None, call)
-    if not padded:
-        yield from (batch for part in parted(rows, lengths) for batch in _by_metadata(inputs, part, part[0], call))
-    for batch in padded:
-        is_ragged = (lengths[batch.rows] < lengths.max(axis=0)).any(axis=0)
-        sizes = set(lengths.max(axis=0)[is_ragged].tolist())
-        mixing = programs.mixing_bins(batch.jaxpr, [source in inputs.ragged for source in batch.types], sizes)
-        parts = parted(batch.rows, lengths)
-        if not mixing and _is_blind_to_length(batch, [part[0] for part in parts], call):
-            yield batch
-            continue
-        for part in parts:
-            exact = _if_possible(inputs, part, part[0], call)
-            yield from exact or [dataclasses.replace(batch, rows=part, mixing=mixing)]
+def split_by_length(inputs: Inputs, rows: Rows, call: MemberCall) -> Iterator[Batch]:
+    """Yields one padded batch for the members whose result padding cannot change, and a batch for each other length.
+
+    The function is traced at every true length, so it refuses what it would refuse in a loop.
+    """
+    varying = inputs.differing(rows)
+    try:
+        padded_batches = split_by_detail(inputs, rows, None, varying, call) if inputs.ragged else []
+    except Exception:  # No member need have the longest of every array.
+        padded_batches = []
+    if not padded_batches:
+        for part in inputs.by_lengths(rows):
+            yield from split_by_detail(inputs, part, part[0], varying, call)
+
+    for padded in padded_batches:
+        program, served = PaddedProgram(padded.program, padded.input_names), []
+        for part in inputs.by_lengths(padded.rows):
+            for exact in _at_true_lengths(padded, part, call):
+                is_alike = Fixed(exact.treedef) == Fixed(padded.treedef)
+                if is_alike and program.serves_for(exact.program, exact.input_names):
+                    served.append(exact)
+                else:
+                    yield exact
+        if served:
+            yield _joined(padded, served)
 
 
-def _is_blind_to_length(batch: Batch, examples: Sequence[int], call: MemberCall) -> bool:
-    """Whether the program is the same at the lengths of each of these rows, as far as it can be traced at those."""
-    outline, known = (*programs.outline(batch.program), Fixed(batch.treedef)), _blind_to_length
-    key = call.key, batch.rows.tobytes(), hash(outline)  # The outline itself may hold tracers.
-    if call.key is None or key not in known.setdefault(batch.inputs.kind, set()):
-        for row in examples:
-            for short in _if_possible(batch.inputs, batch.rows, row, call):
-                if (*programs.outline(short.program), Fixed(short.treedef)) != outline:
-                    return False
-        known.setdefault(batch.inputs.kind, set()).add(key)
+def _at_true_lengths(padded: Batch, rows: Rows, call: MemberCall) -> list[Batch]:
+    inputs, shapes = padded.inputs, padded.true_shapes[0].shapes
+    if all(inputs.type_of(source, rows[0]) == padded.types[source] for source in inputs.ragged):
+        return [dataclasses.replace(padded, rows=rows, true_shapes=[TrueShapes(rows, shapes)])]
+    try:
+        return split_by_detail(inputs, rows, rows[0], padded.varying, call)
+    except (TypeError, ValueError) as error:
+        lengths = _lengths_beside_a_padded_array(padded, rows[0])
+        if lengths is None or not _is_about_shapes(error):
+            raise
+    shapes = [tuple(lengths.get(size, size) for size in shape) for shape in shapes]
+    doubted = int(inputs.kind.positions[rows[0]])
+    return [dataclasses.replace(padded, rows=rows, true_shapes=[TrueShapes(rows, shapes)], doubted=doubted)]
+
+
+def _lengths_beside_a_padded_array(padded: Batch, row: int) -> dict[int, int] | None:
+    """Returns the member's length for each padded one, if the function reads another array that the user has padded.
+
+    It is None if there is no such array, or if the member's own arrays disagree in length.
+    """
+    lengths: dict[int, int] = {}
+    for source in padded.inputs.arrays:
+        for longest, true in zip(padded.types[source].shape, padded.inputs.type_of(source, row).shape, strict=True):
+            if lengths.get(longest, 1) == 1:
+                lengths[longest] = true
+            elif true not in (1, lengths[longest]):
+                return None
+    sizes = {size for body in jaxprs.nested(padded.program) for var in body.jaxpr.constvars for size in var.aval.shape}  # type: ignore[attr-defined]
+    return lengths if any(lengths.get(size, size) != size for size in sizes) else None
+
+
+def split_by_detail(
+    inputs: Inputs, rows: Rows, at: int | None, varying: Collection[Detail], call: MemberCall
+) -> list[Batch]:
+    """Returns one batch, unless the function needs metadata or Python ints that differ among the members."""
+    watch = Watch()
+    try:
+        batch = traced(inputs, rows, at, varying, call, watch)
+    except Exception as error:
+        if not varying:
+            _name_the_member(error, inputs, rows[0], at, call)
+            raise
+        batch = None
+
+    needed: list[Detail] = [detail for detail in varying if detail in watch.needed]
+    if not needed:
+        if batch is not None and _treats_integers_as_python_does(batch, at, call):
+            return [batch]
+        # The int with the fewest values is the cheapest to try, and the likeliest to be branched on.
+        traced_integers = [detail for detail in varying if isinstance(detail, StackLeaf)]
+        traced_integers.sort(key=lambda detail: len(np.unique(inputs.codes[detail][rows])))
+        needed = [*traced_integers[:1]] or list(varying)
+
+    # Bounds of several shapes, or priors of several classes, may be traceable once they are apart.
+    mixed = [field for field in needed if isinstance(field, Field) and not inputs.has_one_structure(field, rows)]
+    if mixed:
+        keys = [inputs.structures(field) for field in mixed]
+    else:
+        keys, varying = [inputs.codes[detail] for detail in needed], [d for d in varying if d not in needed]
+    parts = parted(rows, np.stack(keys, axis=1))
+    return [batch for part in parts for batch in split_by_detail(inputs, part, at, varying, call)]
+
+
+def _treats_integers_as_python_does(batch: Batch, at: int | None, call: MemberCall) -> bool:
+    """Tries the members that have the least and the greatest of each int."""
+    inputs = batch.inputs
+    columns = [detail for detail in batch.varying if isinstance(detail, StackLeaf)]
+    others = [detail for detail in batch.varying if detail not in columns]
+    codes = [inputs.codes[column][batch.rows] for column in columns]
+    for row in sorted({batch.rows[find(values)] for values in codes for find in (np.argmin, np.argmax)}):
+        try:
+            exact = traced(inputs, np.array([row]), at, others, call, Watch())
+        except Exception:
+            return False
+        values = {repr(column): inputs.integers[column][row] for column in columns}
+        if Fixed(exact.treedef) != Fixed(batch.treedef):
+            return False
+        if not integers.compute_alike(batch.program, batch.input_names, values, exact.program, exact.input_names):
+            return False
     return True
 
 
-def _if_possible(inputs: Inputs, rows: Rows, at: int | None, call: MemberCall) -> Sequence[Batch]:
-    """The function's other arguments may fit only one length."""
-    with contextlib.suppress(Exception):
-        return _by_metadata(inputs, rows, at, call)
-    return ()
+def _is_about_shapes(error: Exception) -> bool:
+    return type(error) in (TypeError, ValueError) and any(word in str(error) for word in ("shape", "broadcast"))
 
 
-def _by_metadata(inputs: Inputs, rows: Rows, at: int | None, call: MemberCall) -> list[Batch]:
-    """All together, unless the function needs metadata that differs among them."""
-    differing, watch = inputs.differing(rows), Watch()
-    try:
-        batch = _traced(inputs, rows, at, call, watch)
-        if not watch.needed or not differing:
-            return [batch]
-    except Exception:
-        if not differing:
-            raise
-    needed = [field for field in differing if field in watch.needed]
-    codes = np.stack([inputs.codes[field] for field in needed or differing], axis=1)
-    return [batch for part in parted(rows, codes) for batch in _by_metadata(inputs, part, at, call)]
-
-
-def _traced(inputs: Inputs, rows: Rows, at: int | None, call: MemberCall, watch: Watch) -> Batch:
-    types = {source: inputs.type_of(source, at) for source in inputs.sources}
-    numbers = {field: inputs.number_type(field, rows) for field in inputs.differing(rows)}
-    # A Python int is not traced, since JAX treats it otherwise than an array, as in `x**n`.
-    types |= {f: own for f, own in numbers.items() if own is not None and not (own.weak_type and own.dtype.kind == "i")}
-    treedefs = []
-
-    def traced(eagerly: Callable[[], Any]) -> Any:
-        def member_call(*arrays: Any) -> list[Any]:
-            with eagerly():
-                result = call.fn(inputs.member(rows, dict(zip(types, arrays, strict=True)), watch), *call.args)
-            leaves, treedef = jax.tree.flatten(as_arrays(watch.settled(result)))
-            treedefs.append(treedef)
-            return leaves
-
-        try:
-            return jax.make_jaxpr(member_call)(*types.values())
-        finally:
-            watch.close()
-
-    try:
-        program = traced(contextlib.nullcontext)
-    except (jax.errors.JAXTypeError, ValueError):
-        # Under `vmap`, Python code can branch on what it computes from concrete arrays, as JAX's caches do on bounds.
-        program = traced(jax.ensure_compile_time_eval)
-    return Batch(inputs, rows, types, program, treedefs[-1])
+def _name_the_member(error: Exception, inputs: Inputs, row: int, at: int | None, call: MemberCall) -> None:
+    """Raises a mismatch of shapes anew, with the member's shapes. Any other error gets a note."""
+    subject = call.subject(int(inputs.kind.positions[row]))
+    if _is_about_shapes(error):
+        shapes = {inputs.path_of(source): inputs.type_of(source, at).shape for source in inputs.arrays}
+        texts = [f"{place(path)} has the shape {shape}" for path, shape in shapes.items() if shape]
+        where = f", where {first_few(texts, _MAX_SHAPES_SHOWN)}" if texts else ""
+        raise type(error)(f"{call.method} failed for {subject}{where}: {error}") from error
+    error.add_note(f"{call.method} was calling the function for {subject}.")
+    if isinstance(error, jax.errors.ConcretizationTypeError):
+        error.add_note("A member's arrays and floats are traced. To branch on one in Python, make it a static field.")

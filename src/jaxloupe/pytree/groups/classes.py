@@ -53,8 +53,10 @@ class Structures:
 
 def value_key(value: Any) -> Hashable:
     """Equal for values that can stand for each other."""
-    is_concrete = isinstance(value, np.ndarray | jax.Array) and not isinstance(value, jax.core.Tracer)
-    if is_concrete and isinstance(value.dtype, np.dtype) and getattr(value, "is_fully_addressable", True):
+    if isinstance(value, jax.core.Tracer):
+        return "tracer", id(value)
+    is_array = isinstance(value, np.ndarray | jax.Array) and isinstance(value.dtype, np.dtype)
+    if is_array and getattr(value, "is_fully_addressable", True):
         return id(type(value)), value.dtype, value.shape, np.asarray(value).tobytes()
     return id(type(value)), Fixed(value)
 

@@ -11,14 +11,17 @@ from typing import Any
 import jax
 from jaxtyping import PyTree
 
+from jaxloupe import frameworks
 from jaxloupe.core.table import Table
+from jaxloupe.frameworks import nnx
 from jaxloupe.pytree.diff import Difference, differences
 from jaxloupe.pytree.fields import is_leaf, one_level, with_children
 from jaxloupe.pytree.fixed import digest
+from jaxloupe.pytree.groups.integers import Integers
 from jaxloupe.pytree.groups.kinds import Grouping, Kind
 from jaxloupe.pytree.leaves import is_data, type_of
 from jaxloupe.pytree.members import ignore_names, place, pytree_hint
-from jaxloupe.pytree.skeleton import Slot
+from jaxloupe.pytree.skeleton import Placeholder, Slot
 
 # Each kind is compared with this many of the first, and of those that sort beside it. So all pairs, if there are few.
 _CANDIDATES = 24
@@ -34,18 +37,37 @@ class Distinction:
 
 def explained(grouping: Grouping, stacks: Sequence[PyTree]) -> Table[Distinction]:
     typical = [_typical(grouping, kind, stack) for kind, stack in zip(grouping.kinds, stacks, strict=True)]
-    rows, labels = [], []
+    rows, labels, has_settings = [], [], False
     for number, nearest in enumerate(_nearest([frozenset(_features(member, "")) for member in typical])):
         found = list(differences(typical[number], typical[nearest], ("structure", "static", "shape", "dtype", "value")))
         texts = [_in_words(row, grouping.pad) for row in found[:_SHOWN]]
         texts += [f"and {len(found) - _SHOWN} more"] * (len(found) > _SHOWN)
         differs = f"from kind {nearest}: {'; '.join(texts) or 'a static field'}" if nearest != number else ""
         rows.append(Distinction(number, len(grouping.kinds[number].positions), differs))
-        labels += [row.path for row in found if row.kind in ("static", "value")]
+        paths = {row.path for row in found if row.kind in ("static", "value", "structure")}
+        settings = {*_settings(typical[number], ""), *_settings(typical[nearest], "")} if paths else set()
+        has_settings = has_settings or not paths.isdisjoint(settings)
+        labels += [row.path for row in found if row.kind in ("static", "value") and row.path not in settings]
     names = ignore_names(labels)
     opaque = next(filter(None, map(pytree_hint, jax.tree.leaves(stacks))), "") if len(rows) > 1 else ""
     hint = f"If these are only labels, pass `ignore={names}`." if names else ""
+    if has_settings:  # With `ignore=`, every member would get the first one's bounds.
+        hint = "If these are the bounds or flags of parameters, pass those as `shared=`. Each then keeps its own."
     return Table(Distinction, rows, note=(hint + opaque).strip())
+
+
+def _settings(node: Any, path: str) -> Iterator[str]:
+    """Yields the paths of the fields that are no labels: numbers, bools and None, and a Variable's objects."""
+    if node is None or is_leaf(node) or isinstance(node, Placeholder):
+        return
+    children = one_level(node)[0]
+    static = {f".{name}": value for name, value in frameworks.attributes(node).items()}
+    for step, value in (static | {str(key): child for key, child in children}).items():
+        is_setting = value is None or is_data(value) or (nnx.is_variable(node) and not isinstance(value, str))
+        if is_setting and step not in (".name", "['name']"):
+            yield path + step
+    for key, child in children:
+        yield from _settings(child, f"{path}{key}")
 
 
 def _typical(grouping: Grouping, kind: Kind, stack: PyTree) -> PyTree:
@@ -56,10 +78,12 @@ def _typical(grouping: Grouping, kind: Kind, stack: PyTree) -> PyTree:
 
     def visit(node: Any) -> Any:
         if isinstance(node, Slot):
-            parameter = grouping.parameters.each[kind.parameters[0, node.number]]
+            parameter = grouping.parameters.held[kind.parameters[0, node.number]]
             return parameter.blank(abstract(own.shape, own.dtype) for own in parameter.types)
         if node is None or not is_leaf(node):
             return with_children(node, visit)
+        if type(node) is Integers:
+            return Integers(())
         if not is_data(node) or type(node) is bool:
             return node
         return abstract(type_of(node).shape[1:], type_of(node).dtype)

@@ -5,32 +5,41 @@ from __future__ import annotations
 import operator
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import ArrayLike, Int, PyTree
+from jaxtyping import Array, ArrayLike, Int, PyTree
 
-from jaxloupe import frameworks
 from jaxloupe.core.table import Table
+from jaxloupe.core.units import first_few
+from jaxloupe.errors import UntiedWarning
+from jaxloupe.frameworks import nnx
 from jaxloupe.pytree import device
 from jaxloupe.pytree.fixed import fixed, unfixed
-from jaxloupe.pytree.groups import results
-from jaxloupe.pytree.groups.batches import Batch, MemberCall, as_arrays, batches_of
+from jaxloupe.pytree.groups import per_parameter, results
+from jaxloupe.pytree.groups.batches import batches_of
+from jaxloupe.pytree.groups.each import SegmentTrees
 from jaxloupe.pytree.groups.explaining import Distinction, explained
 from jaxloupe.pytree.groups.inputs import Inputs
+from jaxloupe.pytree.groups.integers import with_integers_of_row
 from jaxloupe.pytree.groups.kinds import Grouping
+from jaxloupe.pytree.groups.live import LiveParameters
 from jaxloupe.pytree.groups.parameters import Parameters, Vector
 from jaxloupe.pytree.groups.reducing import reduced
 from jaxloupe.pytree.groups.replacing import stored_form
-from jaxloupe.pytree.groups.running import over_rows
 from jaxloupe.pytree.groups.segments import checked_segments
+from jaxloupe.pytree.groups.titles import class_names, titles_of
+from jaxloupe.pytree.groups.tracing import MemberCall
 from jaxloupe.pytree.leaves import as_jax, is_array
 from jaxloupe.pytree.members import listed
-from jaxloupe.pytree.skeleton import Slot, fleshed_out
+from jaxloupe.pytree.skeleton import fleshed_out
 from jaxloupe.pytree.unstack import Stacked
+
+_MAX_KINDS_SHOWN = 8
+_NO_PARAMETERS = "Pass `shared=` to `tree_group` to have parameters."
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -38,15 +47,16 @@ class Groups:
     """A mixed list of pytrees, as one stack for each kind. `tree_group` makes one.
 
     It is a pytree whose leaves are the stacks' arrays and the vector of shared parameters, so it passes through
-    `jax.jit`, `jax.grad` and Optax as it is. A tied value is stored once, and so stays tied. What was not stacked,
-    such as a function or a module's setting that is equal in all members, goes along unchanged, into gradients too.
+    `jax.jit` and `jax.grad`. An optimizer that is given all of it moves every array, templates too: to fit the
+    parameters alone, optimize `vector`. What was not stacked, such as a function, a Python int or a module's setting
+    that is equal in all members, goes along unchanged, into gradients too.
     """
 
     def __init__(
         self, skeletons: tuple[PyTree, ...], vector: Vector | None, grouping: Grouping, originals: Sequence[Any] = ()
     ) -> None:
-        self._skeletons, self._vector, self._grouping = skeletons, vector, grouping
-        self._originals = [(node, jax.tree.leaves(node)) for node in originals]
+        self._skeletons, self._vector, self._last_grouping = skeletons, vector, grouping
+        self._live = LiveParameters(originals) if originals else None
 
     @property
     def stacks(self) -> tuple[PyTree, ...]:
@@ -66,28 +76,72 @@ class Groups:
 
     @property
     def shared(self) -> tuple[Any, ...]:
-        """Each node that `shared=` picked, once, in the order of first appearance and with its current values.
-        They are your own objects for as long as those have these values, and copies after that."""
-        if self._originals and all(_is_unchanged(*original) for original in self._originals):
-            return tuple(node for node, _ in self._originals)
-        return tuple(self._parameters.nodes(self.vector))
+        """Each parameter once, with its current values. They are in the order of `shared=` or, if that was a
+        function, of first appearance.
+
+        They are your own objects for as long as those have these values, and copies after that. A change to the
+        metadata of an NNX Variable among them, such as a bound, counts from then on. `with_values` changes values.
+        """
+        parameters = self._parameters
+        if self._live is not None and self._live.are_current():
+            return self._live.nodes
+        nodes = tuple(parameters.nodes(self.vector))
+        is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(nodes))
+        if not is_traced:  # Tracers must not outlive their trace.
+            self._live = LiveParameters(nodes)
+        return nodes
 
     @property
     def vector(self) -> Vector:
         """The values of `shared`, flattened and joined in that order. It is what a minimizer takes."""
         return jnp.zeros(0) if self._vector is None else self._vector
 
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """A name for each element of `vector`, such as `"mu"` or `"stat[0]"`.
+
+        It comes from the parameter's `name` or, without one, from its path. Parameters of one name have their paths
+        after it, as in `"mu (signal.mu)"`.
+        """
+        return self._grouping.names.labels
+
+    @property
+    def values(self) -> dict[str, Array]:
+        """The value of each parameter, by its name. One that has several arrays has an entry for each."""
+        return self._grouping.names.by_name(self._parameters.nodes(self.vector))
+
     def with_vector(self, vector: ArrayLike | Sequence[float]) -> Groups:
         """The same groups with their shared parameters at other values. `vector` may be traced."""
-        own = self.vector
+        current = self.vector
         given = as_jax(vector) if is_array(vector) else jnp.asarray(vector)
-        if given.shape != own.shape:
-            hint = " Pass `shared=` to `tree_group` to have parameters." * (self._vector is None)
-            raise ValueError(f"with_vector needs the shape {own.shape}, but got {given.shape}.{hint}")
-        if jnp.iscomplexobj(given) and not jnp.iscomplexobj(own):
+        if given.shape != current.shape:
+            hint = f" {_NO_PARAMETERS}" if self._vector is None else ""
+            raise ValueError(f"with_vector needs the shape {current.shape}, but got {given.shape}.{hint}")
+        if jnp.iscomplexobj(given) and not jnp.iscomplexobj(current):
             raise TypeError(f"with_vector got {given.dtype}, but the parameters are real.")
-        converted = None if self._vector is None else device.as_type(given, own.dtype, False)
+        converted = None if self._vector is None else device.as_type(given, current.dtype, False)
         return Groups(self._skeletons, converted, self._grouping)
+
+    def with_values(self, values: Mapping[str, Any] | Sequence[Any]) -> Groups:
+        """The same groups with some parameters at other values, which may be traced.
+
+        Args:
+            values: New values by the names that `values` or `labels` has. The other parameters keep theirs, and one
+                number serves for all the elements of a parameter. It can also be a sequence of parameters like
+                `shared`, such as NNX's and evermore's functions make of that.
+
+        Raises:
+            ValueError: A name is unknown, or a value has another shape than its parameter.
+
+        Examples:
+            >>> mu, stat = jnp.array(1.0), jnp.ones(2)
+            >>> groups = jl.tree_group([(mu, stat)], shared={"mu": mu, "stat": stat})
+            >>> groups.labels, groups.with_values({"mu": 0.0, "stat[1]": 2.0}).vector.tolist()
+            (('mu', 'stat[0]', 'stat[1]'), [0.0, 1.0, 2.0])
+        """
+        names = self._grouping.names
+        by_name = values if isinstance(values, Mapping) else names.by_name(names.checked_parameters(values))
+        return self.with_vector(names.updated(self.vector, by_name))
 
     def replace(self, stacks: Iterable[PyTree]) -> Groups:
         """The same grouping with other stacks, which must be as many and as long.
@@ -106,18 +160,20 @@ class Groups:
         """The members as a list, in their original order, with their own lengths and ignored fields. They share
         new copies of their parameters as they shared the old ones."""
         members: list[PyTree] = [None] * self._grouping.count
-        nodes = self._parameters.nodes(self._vector) if self._vector is not None else []
+        held = self._parameters.with_held_values(self._copies_of_shared())
         for kind, stack in zip(self._grouping.kinds, unfixed(self._skeletons), strict=True):
             found = Stacked(stack, 0, "Groups.ungroup").members(len(kind.positions), kind.lengths)
             for row, position in enumerate(kind.positions.tolist()):
-                members[position] = fleshed_out(found[row], [nodes[i] for i in kind.parameters[row]], kind.labels[row])
+                member = with_integers_of_row(found[row], row)
+                members[position] = fleshed_out(member, [held[i] for i in kind.parameters[row]], kind.labels[row])
         return members
 
     def map(self, fn: Callable[..., PyTree], /, *shared: Any, batch_size: int | None = None) -> PyTree:
         """`fn(member, *shared)` for every member, stacked in the original order, by one `vmap` for each kind.
 
-        A member holds its parameters as it did in the list. If `fn` branches on metadata that differs among them,
-        such as a name, it is traced again for each value, and members whose programs agree still run together.
+        A member holds its parameters as it did in the list. If `fn` branches on a Python int or on metadata that
+        differs among them, such as a name, it is traced again for each value, and members whose programs agree still
+        run together.
 
         With `pad=True` the results take the longest length, and a shorter one repeats its edge. Members run
         padded if `fn` treats the bins independently. If it sums or shifts them, each length runs by itself.
@@ -126,40 +182,65 @@ class Groups:
             fn: Must give the same structure for every kind and, unless `pad=True`, the same shapes.
             *shared: Passed to every call as they are.
             batch_size: Run this many members at a time, in a loop, to bound the memory taken.
+
+        Raises:
+            ValueError: `fn` changes a member's NNX state, such as its `Rngs`, and does not return that.
         """
-        if batch_size is not None and operator.index(batch_size) < 1:
-            raise ValueError(f"batch_size must be at least 1, not {batch_size}.")
-        grouping = self._grouping
-        if grouping.pad or self._vector is not None:
-            return results.mapped(self._batches(fn, shared), self._vector, grouping.pad, batch_size)
+        _check_batch_size(batch_size)
+        call = MemberCall(fn, shared, "Groups.map")
+        batches = batches_of(self._inputs(), call)
+        return results.mapped(batches, self._vector, call, pad=self._grouping.pad, batch_size=batch_size)
 
-        found = []
-        for kind, stack in zip(grouping.kinds, self._skeletons, strict=True):
+    def map_shared(self, fn: Callable[..., PyTree], /, *args: Any) -> PyTree:
+        """`fn(parameter, *args)` for every parameter, batched as in `map`, and laid out as `vector` is.
 
-            def one(member: PyTree, labels: Sequence[Any] = kind.labels[0]) -> PyTree:
-                member = frameworks.named_as_member(unfixed(member))
-                return as_arrays(fn(fleshed_out(member, (), labels), *shared))
+        Args:
+            fn: Gives a number for each element of the parameter, or one number, which then stands for each of them.
+                A parameter that it gives stands for its values. It may give a tree of these.
+            *args: Passed to every call as they are.
 
-            found.append(over_rows(one, stack, kind.positions, batch_size))
-        return results.in_order(found, self.indices)
+        Returns:
+            An array with the shape of `vector`, or a tree of them.
+
+        Examples:
+            >>> mu, stat = jnp.array(3.0), jnp.array([1.0, 2.0])
+            >>> jl.tree_group([(mu, stat)], shared=[mu, stat]).map_shared(lambda x: -(x**2) / 2).tolist()
+            [-4.5, -0.5, -2.0]
+        """
+        if self._vector is None:
+            raise ValueError(f"map_shared found no parameters. {_NO_PARAMETERS}")
+        grouping, parameters = self._grouping, self._parameters
+        call = MemberCall(fn, args, "Groups.map_shared", lambda i: f"the parameter {grouping.names.parameters[i]!r}")
+        return per_parameter.mapped(parameters, self._vector, call)
 
     def reduce(
-        self, fn: Callable[..., PyTree], /, *args: Any, by: ArrayLike | Sequence[int], how: PyTree = "sum"
+        self,
+        fn: Callable[..., PyTree],
+        /,
+        *args: Any,
+        by: ArrayLike | Sequence[int],
+        how: PyTree = "sum",
+        each: Sequence[PyTree] | ArrayLike | None = None,
+        batch_size: int | None = None,
     ) -> PyTree:
         """Adds or multiplies `fn(member, *args)` over the members of each segment.
 
-        `fn` sees each member as it does in `map`, and their results broadcast. With `pad=True` the results take the
-        longest length, and a shorter one repeats its edge. An empty segment gives 0 for a sum and 1 for a product.
-        A product has the right derivatives, of any order, where factors are zero.
+        `fn` sees each member as it does in `map`, and the results of one segment must broadcast. With `pad=True`, or
+        a ragged `each`, the totals take the longest length, and a shorter one repeats its edge. An empty segment gives
+        0 for a sum and 1 for a product. A product has the right derivatives, of any order, where factors are zero.
 
         Args:
             fn: Must give the same structure for every kind.
             *args: Passed to every call as they are.
             by: For each member of the original list, the number of its segment. It must not be traced.
-            how: `"sum"`, `"prod"`, or a tree of them that is a prefix of the result.
+            how: `"sum"`, `"prod"`, a dict of them by the names of the result's fields, or a tree of them that is a
+                prefix of the result.
+            each: A list with a tree for each segment, or an array with a row for each. The call is then
+                `fn(member, each[segment], *args)`. The trees may be traced, and may differ in their lengths.
+            batch_size: Run this many members at a time, in a loop, to bound the memory taken.
 
         Returns:
-            A tree like one result, whose arrays have a first axis of length `max(by) + 1`.
+            A tree like one result, whose arrays have a first axis of length `len(each)`, or else `max(by) + 1`.
 
         Examples:
             >>> groups = jl.tree_group([{"x": 2.0}, {"x": 3.0}, {"x": 4.0}])
@@ -167,8 +248,14 @@ class Groups:
             >>> total.tolist(), product.tolist()
             ([5.0, 0.0, 4.0], [6.0, 1.0, 4.0])
         """
-        segments = checked_segments(by, self._grouping.count)
-        return reduced(self._batches(fn, args), self._vector, self._grouping.pad, segments, how)
+        _check_batch_size(batch_size)
+        segments, kinds = checked_segments(by, self._grouping.count), self._inputs()
+        trees = None if each is None else SegmentTrees(each, segments)
+        if trees is not None:
+            kinds = [pairs for inputs in kinds for pairs in trees.paired_with(inputs)]
+        call = MemberCall(fn, args, "Groups.reduce")
+        batches = batches_of(kinds, call)
+        return reduced(batches, self._vector, call, segments, how, trees, pad=self._grouping.pad, batch_size=batch_size)
 
     def explain(self) -> Table[Distinction]:
         """What sets each kind apart from the one that is most like it.
@@ -184,44 +271,67 @@ class Groups:
         return explained(self._grouping, unfixed(self._skeletons))
 
     @property
+    def _grouping(self) -> Grouping:
+        """With any change that was made to the metadata of `shared`."""
+        grouping = self._last_grouping
+        if self._live is not None and (changed := self._live.changed_metadata()):
+            self._last_grouping = Grouping(grouping.kinds, grouping.parameters.with_metadata(changed), grouping.pad)
+        return self._last_grouping
+
+    @property
     def _parameters(self) -> Parameters:
         return self._grouping.parameters.held_in(self._vector)
 
-    def _inputs(self) -> list[Inputs]:
-        parameters, pairs = self._parameters, zip(self._grouping.kinds, unfixed(self._skeletons), strict=True)
-        return [Inputs(kind, stack, parameters, self._vector) for kind, stack in pairs]
+    def _copies_of_shared(self) -> list[Any]:
+        """They hold the very arrays of `shared`, so that members which hold those can be grouped with it again."""
+        if self._vector is None:
+            return []
+        parameters = self._parameters
+        values = [each.values_of(node) for each, node in zip(parameters.each, self.shared, strict=True)]
+        if not all(isinstance(value, jax.Array) for arrays in values for value in arrays):
+            return parameters.nodes(self._vector)  # A NumPy array may have been written to.
+        return [each.node(arrays) for each, arrays in zip(parameters.each, values, strict=True)]
 
-    def _batches(self, fn: Callable[..., PyTree], args: Sequence[Any]) -> list[Batch]:
-        found = [batch for inputs in self._inputs() for batch in batches_of(inputs, MemberCall(fn, args))]
-        if mixing := next((batch.mixing for batch in found if batch.mixing), None):
-            warnings.warn(
-                f"The function runs only on padded members, and its `{mixing}` does not treat the bins independently,"
-                " so its result counts the repeated edge. Mask the padding, or do that step on the results.",
-                stacklevel=3,
-            )
-        return found
+    def _inputs(self) -> list[Inputs]:
+        grouping, parameters, stacks = self._grouping, self._parameters, unfixed(self._skeletons)
+        kinds = zip(grouping.kinds, stacks, titles_of(grouping, stacks), strict=True)
+        return [Inputs(kind, stack, parameters, self._vector, title) for kind, stack, title in kinds]
+
+    def tree_flatten(self) -> tuple[list[Any], Grouping]:
+        grouping = self._grouping
+        return [self._skeletons, self._vector] if grouping.parameters.each else [self._skeletons], grouping
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Grouping]:
-        key = jax.tree_util.GetAttrKey
-        vector = [(key("vector"), self._vector)] if self._grouping.parameters.each else []
-        return [(key("stacks"), self._skeletons), *vector], self._grouping
+        children, grouping = self.tree_flatten()
+        if grouping.parameters.has_variables and (search := nnx.running_search()):
+            warnings.warn(
+                f"{search[0]} finds none of the parameters of a Groups, which keeps them as one vector. Apply it to"
+                " `groups.shared`, as in `groups.with_values(evm.transform.wrap(groups.shared))`.",
+                UntiedWarning,
+                stacklevel=search[1],
+            )
+        return list(zip(map(jax.tree_util.GetAttrKey, ("stacks", "vector")), children, strict=False)), grouping
 
     @classmethod
     def tree_unflatten(cls, grouping: Grouping, children: Sequence[Any]) -> Groups:
         return cls(children[0], children[1] if len(children) > 1 else None, grouping)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Groups, (self._skeletons, self._vector, self._grouping)
+
     def __repr__(self) -> str:
-        parameters, kinds = self._grouping.parameters.each, []
-        for kind, stack in zip(self._grouping.kinds, unfixed(self._skeletons), strict=True):
-            name = parameters[kind.parameters[0, 0]].type_name if isinstance(stack, Slot) else type(stack).__name__
-            kinds.append(f"{len(kind.positions)} × {name}")
-        return f"<Groups: {', '.join(kinds)}{f'; {len(parameters)} shared' * bool(parameters)}>"
+        grouping, stacks = self._grouping, unfixed(self._skeletons)
+        count = len(grouping.parameters.each)
+        names = titles_of(grouping, stacks) if count else class_names(grouping, stacks)
+        kinds = [f"{len(kind.positions)} × {name}" for kind, name in zip(grouping.kinds, names, strict=True)]
+        shared = f"; {count} shared" if count else ""
+        return f"<Groups: {first_few(kinds, _MAX_KINDS_SHOWN)}{shared}>"
 
 
 _LENT: weakref.WeakValueDictionary[tuple[int, ...], Any] = weakref.WeakValueDictionary()
 """The tracers that `stacks` gave out, by their vector and place. `replace` cannot compare their values."""
 
 
-def _is_unchanged(node: Any, leaves: list[Any]) -> bool:
-    now = jax.tree.leaves(node)
-    return len(now) == len(leaves) and all(map(operator.is_, now, leaves))
+def _check_batch_size(batch_size: int | None) -> None:
+    if batch_size is not None and operator.index(batch_size) < 1:
+        raise ValueError(f"batch_size must be at least 1, not {batch_size}.")

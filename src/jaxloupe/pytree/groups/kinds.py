@@ -13,6 +13,7 @@ from jaxtyping import Int
 from jaxloupe.pytree.edges import Lengths
 from jaxloupe.pytree.fixed import Fixed
 from jaxloupe.pytree.groups.classes import Rows
+from jaxloupe.pytree.groups.names import VectorNames
 from jaxloupe.pytree.groups.parameters import Parameters
 
 
@@ -21,6 +22,7 @@ class Kind:
     positions: Rows
     """Of its members in the list. A member's row is its place in the stack."""
     parameters: Int[np.ndarray, "members slots"]
+    """What each slot holds, as a place in `Parameters.held`."""
     lengths: Mapping[int, Lengths]
     """The members' own shapes, by the position of each padded leaf."""
     labels: Sequence[Sequence[Any]]
@@ -46,10 +48,15 @@ class Grouping:
     def count(self) -> int:
         return sum(len(kind.positions) for kind in self.kinds)
 
+    @functools.cached_property
+    def names(self) -> VectorNames:
+        return VectorNames(self.parameters)
+
     def holders(self, place: int) -> tuple[int, list[int]]:
         """The number of the parameter at this place of the vector, and the positions of the members that hold it."""
         number = self.parameters.number_at(place)
-        found = [kind.positions[(kind.parameters == number).any(axis=1)] for kind in self.kinds]
+        holdings = self.parameters.holdings_of(number)
+        found = [kind.positions[np.isin(kind.parameters, holdings).any(axis=1)] for kind in self.kinds]
         return number, sorted(np.concatenate(found).tolist())
 
     @functools.cached_property
@@ -57,7 +64,7 @@ class Grouping:
         return tuple(kind.key for kind in self.kinds), self.pad, self.parameters.key
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Grouping, (self.kinds, Parameters(self.parameters.each), self.pad)  # Without the cached keys.
+        return Grouping, (self.kinds, self.parameters, self.pad)  # Without the cached keys.
 
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Grouping) and self._key == other._key)

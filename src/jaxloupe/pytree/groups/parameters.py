@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ import numpy as np
 from jaxtyping import Array, Inexact, Int
 
 from jaxloupe._compat import arrays
+from jaxloupe.core.grouping import Numbered
 from jaxloupe.frameworks import nnx
 from jaxloupe.pytree import device, host
 from jaxloupe.pytree.edges import Lengths, clamped
@@ -36,11 +37,11 @@ from jaxloupe.pytree.skeleton import Label
 Vector = Inexact[Array, " values"]
 
 
-def _is_float_array(leaf: Any) -> bool:
+def is_float_array(leaf: Any) -> bool:
     return is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.inexact)
 
 
-def _is_float(leaf: Any) -> bool:
+def is_float(leaf: Any) -> bool:
     return is_number(leaf) and not isinstance(leaf, int)
 
 
@@ -54,9 +55,10 @@ class Parameter:
                 " that hold the parameters."
             )
         leaves, treedef = jax.tree.flatten(node)
-        is_value = _is_float_array if any(map(_is_float_array, leaves)) else _is_float
+        is_value = is_float_array if any(map(is_float_array, leaves)) else is_float
         self._treedef: Any = treedef
-        self.type_name = type(node).__name__
+        self.type_name = "Array" if is_array(node) else type(node).__name__
+        self.is_variable = nnx.is_variable(node)
         self._places = [place for place, leaf in enumerate(leaves) if is_value(leaf)]
         self._others = [None if is_value(leaf) else leaf for leaf in leaves]
         self.types = [type_of(leaves[place]) for place in self._places]
@@ -79,6 +81,16 @@ class Parameter:
         self.children = {name for name, value in self.metadata.items() if id(value) in children}
         """The names of the metadata that is not static."""
 
+    @functools.cached_property
+    def value_paths(self) -> list[tuple[Any, ...]]:
+        paths = [keys for keys, _ in jax.tree.leaves_with_path(self.node([0] * len(self.types)))]
+        return [paths[place] for place in self._places]
+
+    def abstract_values(self, dtype: Any = None) -> list[jax.ShapeDtypeStruct]:
+        if dtype is not None:
+            return [jax.ShapeDtypeStruct(value.shape, dtype) for value in self.types]
+        return [jax.ShapeDtypeStruct(value.shape, value.dtype, weak_type=value.weak) for value in self.types]
+
     def values_of(self, node: Any) -> list[Any]:
         leaves = jax.tree.leaves(node)
         return [leaves[place] for place in self._places]
@@ -92,82 +104,110 @@ class Parameter:
     def blank(self, values: Iterable[Any]) -> Any:
         """Without its metadata."""
         node = self.node(values)
-        if nnx.is_variable(node):
+        if self.is_variable:
             node = nnx.with_metadata(node, {})
             return with_fields(node, dict.fromkeys(self.children, Label(0))) if self.children else node
         return with_fields(node, dict.fromkeys(self.metadata, Label(0))) if self.metadata else node
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The structure of an Equinox module does not survive pickling, though the module does."""
-        values = (jax.ShapeDtypeStruct(own.shape, own.dtype, weak_type=own.weak) for own in self.types)
-        return Parameter, (self.node(values),)
+        return Parameter, (self.node(self.abstract_values()),)
 
     @property
     def key(self) -> Hashable:
         return Fixed((self._treedef, self._others, self.types))
 
 
-class Parameters:
-    """In the order of first appearance. It is static: the vector is kept beside it."""
+class ValueOf(NamedTuple):
+    """One of a parameter's arrays."""
 
-    def __init__(self, each: Sequence[Parameter]) -> None:
-        self.each = each
-        sizes = [[math.prod(own.shape) for own in parameter.types] for parameter in each]
+    parameter: int
+    index: int
+
+
+class Parameters:
+    """All the parameters, in the vector's order. It is static: the vector is kept beside it."""
+
+    def __init__(self, each: Sequence[Parameter], paths: Sequence[str], held_values: Sequence[ValueOf] = ()) -> None:
+        """`paths` say where each was found. `held_values` are the arrays that members hold without their parameter."""
+        self.each, self.paths, self.held_values = each, paths, held_values
+        bare = [Parameter(each[number].abstract_values()[index]) for number, index in held_values]
+        self.held = [*each, *bare]
+        """What a member's slot can hold. A held value is like a parameter that is a bare array."""
+        sizes = [[math.prod(value.shape) for value in parameter.types] for parameter in each]
         ends = itertools.accumulate(itertools.chain.from_iterable(sizes), initial=0)
-        self._starts = [[next(ends) for _ in own] for own in sizes]
+        self.starts = [[next(ends) for _ in values] for values in sizes]
+        """For each of `held`, where in the vector each of its values starts."""
         self.size = next(ends)
+        self.starts += [[self.starts[number][index]] for number, index in held_values]
         with jax.numpy_dtype_promotion("standard"):
-            self._dtype = jnp.result_type(*{own.dtype for parameter in each for own in parameter.types}, float)
+            self._dtype = jnp.result_type(*{value.dtype for parameter in each for value in parameter.types}, float)
+        self.has_variables = any(parameter.is_variable for parameter in each)
+        self._codes: dict[Hashable, Rows] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Parameters, (self.each, self.paths, self.held_values)  # Without what is cached.
 
     def held_in(self, vector: Vector | None) -> Parameters:
         """A vector that has been cast, as by `tree_cast`, gives its dtype to all the values."""
         dtype = getattr(vector, "dtype", self._dtype)
         if dtype == self._dtype or not jnp.issubdtype(dtype, jnp.inexact):
             return self
-        abstract = ([jax.ShapeDtypeStruct(own.shape, dtype) for own in parameter.types] for parameter in self.each)
-        return Parameters([Parameter(own.node(values)) for own, values in zip(self.each, abstract, strict=True)])
+        cast = [Parameter(parameter.node(parameter.abstract_values(dtype))) for parameter in self.each]
+        return Parameters(cast, self.paths, self.held_values)
+
+    def with_metadata(self, changed: Mapping[int, dict[str, Any]]) -> Parameters:
+        """Returns a copy in which the NNX Variables of these numbers have other metadata."""
+        each = list(self.each)
+        for number, metadata in changed.items():
+            each[number] = Parameter(nnx.with_metadata(each[number].node(each[number].abstract_values()), metadata))
+        return Parameters(each, self.paths, self.held_values)
 
     @functools.cached_property
     def key(self) -> Hashable:
-        return tuple(parameter.key for parameter in self.each)
+        return tuple(parameter.key for parameter in self.each), tuple(self.paths), tuple(self.held_values)
 
     def vector_of(self, nodes: Sequence[Any]) -> Vector:
-        values = [value for own, node in zip(self.each, nodes, strict=True) for value in own.values_of(node)]
-        dtype = self._dtype
-        if any(isinstance(value, jax.ShapeDtypeStruct) for value in values):
-            return jax.ShapeDtypeStruct((self.size,), dtype)  # type: ignore[return-value]
-        if all(map(host.suits_host, values)):
-            flat = np.concatenate([np.empty(0, dtype), *(np.asarray(value, dtype).ravel() for value in values)])
-            placement = next(filter(None, map(placement_of, values)), None)
-            return arrays.from_host([flat], False, placement, copy=False)[0]
-        return device.concatenate([_flat(as_jax(value), dtype) for value in values], 0)
+        values = [x for parameter, node in zip(self.each, nodes, strict=True) for x in parameter.values_of(node)]
+        return joined(values, self._dtype)
 
     def nodes(self, vector: Vector) -> list[Any]:
-        """New ones, with these values."""
+        """Returns new parameters with these values."""
         on_host = host.suits_host(vector, len(self.each))
         source: Any = np.asarray(vector) if on_host else vector
 
-        def value(start: int, own: LeafType) -> Any:
+        def value(start: int, like: LeafType) -> Any:
             if isinstance(vector, jax.ShapeDtypeStruct):
-                return jax.ShapeDtypeStruct(own.shape, own.dtype, weak_type=own.weak)
-            part = source[start : start + math.prod(own.shape)].reshape(own.shape)
+                return jax.ShapeDtypeStruct(like.shape, like.dtype, weak_type=like.weak)
+            part = source[start : start + math.prod(like.shape)].reshape(like.shape)
             if not on_host:
-                return device.as_type(part, own.dtype, own.weak)
-            part = part if jnp.issubdtype(own.dtype, jnp.complexfloating) else part.real
-            return arrays.from_host([np.array(part, own.dtype)], own.weak, placement_of(vector), copy=False)[0]
+                return device.as_type(part, like.dtype, like.weak)
+            part = part if jnp.issubdtype(like.dtype, jnp.complexfloating) else part.real
+            return arrays.from_host([np.array(part, like.dtype)], like.weak, placement_of(vector), copy=False)[0]
 
-        return [own.node(map(value, starts, own.types)) for own, starts in zip(self.each, self._starts, strict=True)]
+        pairs = zip(self.each, self.starts, strict=False)
+        return [parameter.node(map(value, starts, parameter.types)) for parameter, starts in pairs]
+
+    def with_held_values(self, nodes: Sequence[Any]) -> list[Any]:
+        """Returns an object for each of `held`, given one for each parameter."""
+        return [*nodes, *(self.each[number].values_of(nodes[number])[index] for number, index in self.held_values)]
+
+    def holdings_of(self, number: int) -> list[int]:
+        """Returns the places in `held` of one parameter and of its values."""
+        values = enumerate(self.held_values, len(self.each))
+        return [number, *(place for place, value in values if value.parameter == number)]
 
     def number_at(self, place: int) -> int:
         """Of the parameter that has this place in the vector."""
-        return max(number for number, starts in enumerate(self._starts) if starts and starts[0] <= place)
+        starts = enumerate(self.starts[: len(self.each)])
+        return max(number for number, values in starts if values and values[0] <= place)
 
     def lengths(self, numbers: Rows, value: int) -> Lengths:
         """The shapes of these parameters' value number `value`."""
-        return self._each_once(numbers, lambda number: self.each[number].types[value].shape)
+        return self._each_once(numbers, lambda number: self.held[number].types[value].shape)
 
     def is_weak(self, numbers: Rows, value: int) -> bool:
-        return all(self.each[number].types[value].weak for number in np.unique(numbers))
+        return all(self.held[number].types[value].weak for number in np.unique(numbers))
 
     def places(self, numbers: Rows, value: int, shape: tuple[int, ...]) -> Int[np.ndarray, "n ..."]:
         """Where in the vector each element of that value is. A shorter value repeats its edge."""
@@ -176,25 +216,34 @@ class Parameters:
         places = np.zeros((len(numbers), *shape), np.int32)
         for axis, size in enumerate(shape):
             places = places * lengths[:, axis].reshape(column) + clamped(lengths, axis, size)
-        return places + self._each_once(numbers, lambda number: self._starts[number][value]).reshape(column)
+        return places + self._each_once(numbers, lambda number: self.starts[number][value]).reshape(column)
 
-    def codes(self, numbers: Rows, name: str, key: Callable[[Any], Hashable] = value_key) -> Rows:
-        """Equal for parameters whose metadata of this name has an equal key. It is -1 where there is none."""
-        known: dict[Hashable, int] = {}
-
-        def code(number: int) -> int:
-            metadata = self.each[number].metadata
-            return known.setdefault(key(metadata[name]), len(known)) if name in metadata else -1
-
-        return self._each_once(numbers, code)
+    def codes(self, name: str, key: Callable[[Any], Hashable] = value_key) -> Rows:
+        """Returns a number for each of `held`, equal where this metadata has an equal key, and -1 without it."""
+        if (name, key) not in self._codes:
+            number = Numbered()
+            codes = [number(key(each.metadata[name])) if name in each.metadata else -1 for each in self.held]
+            self._codes[name, key] = np.array(codes, np.int32)
+        return self._codes[name, key]
 
     def names(self, numbers: Rows) -> list[str]:
-        return list(dict.fromkeys(name for number in np.unique(numbers) for name in self.each[number].metadata))
+        return list(dict.fromkeys(name for number in np.unique(numbers) for name in self.held[number].metadata))
 
     @staticmethod
     def _each_once(numbers: Rows, fun: Callable[[int], Any]) -> Int[np.ndarray, "n ..."]:
         distinct, inverse = np.unique(numbers, return_inverse=True)
         return np.array([fun(number) for number in distinct.tolist()], np.int32)[inverse]
+
+
+def joined(values: Sequence[Any], dtype: Any) -> Vector:
+    """Returns the elements of these arrays and numbers as one vector."""
+    if any(isinstance(value, jax.ShapeDtypeStruct) for value in values):
+        return jax.ShapeDtypeStruct((sum(math.prod(type_of(value).shape) for value in values),), dtype)  # type: ignore[return-value]
+    if all(map(host.suits_host, values)):
+        flat = np.concatenate([np.empty(0, dtype), *(np.asarray(value, dtype).ravel() for value in values)])
+        placement = next(filter(None, map(placement_of, values)), None)
+        return arrays.from_host([flat], False, placement, copy=False)[0]
+    return device.concatenate([_flat(as_jax(value), dtype) for value in values], 0)
 
 
 def _flat(value: Any, dtype: Any) -> Vector:

@@ -2,40 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from jaxloupe._compat import equations, jaxprs
 from jaxloupe.core import traits
 from jaxloupe.pytree.groups.classes import value_key
 
-_BY_BIN = traits.ELEMENTWISE | traits.MARKERS | traits.RESHAPES - {"reshape"}
-_CALLS = traits.PLAIN_CALLS | traits.BRANCHES
+BY_BIN = traits.ELEMENTWISE | traits.MARKERS | traits.RESHAPES - {"reshape"}
+"""The operations that never bring two elements of one array together."""
+_CHEAP = BY_BIN | traits.PLAIN_CALLS | traits.BRANCHES | {"slice"}
 
-Visit = Callable[[JaxprEqn, list[bool]], bool]
 
-
-def _spread(jaxpr: Jaxpr, inputs: Sequence[bool], calls: Collection[str], visit: Visit) -> list[bool]:
-    """Carries a mark from inputs to outputs. `visit` hears which operands have it, and says if the results do."""
-
-    def apply(eqn: JaxprEqn, operands: list[bool]) -> list[bool]:
-        bodies = jaxprs.bodies_of(eqn) if eqn.primitive.name in calls else []
-        if not bodies or any(body.feeds is None for body in bodies):
-            return [visit(eqn, operands)] * len(eqn.outvars)
-        each = [_spread(body.jaxpr, [operands[i] for i in body.feeds or ()], calls, visit) for body in bodies]
-        return list(map(any, zip(*each, strict=True)))
-
-    return jaxprs.evaluate(
-        jaxprs.SubJaxpr("", jaxpr, None, [False] * len(jaxpr.constvars)), inputs, apply, lambda _: False
-    )
+def _is_unrolled_scan(eqn: JaxprEqn) -> bool:
+    """Such as that of `jnp.polyval`, which evermore's morphing calls. XLA sees no loop there."""
+    return eqn.primitive.name == "scan" and eqn.params["length"] <= eqn.params["unroll"]
 
 
 def is_elementwise(jaxpr: Jaxpr) -> bool:
-    names = (eqn.primitive.name for eqn in jaxprs.equations_in(jaxpr))
-    return all(name in _BY_BIN or name in _CALLS for name in names)
+    return all(eqn.primitive.name in _CHEAP or _is_unrolled_scan(eqn) for eqn in jaxprs.equations_in(jaxpr))
 
 
 def used_inputs(jaxpr: Jaxpr) -> list[bool]:
@@ -43,96 +32,97 @@ def used_inputs(jaxpr: Jaxpr) -> list[bool]:
     return [id(var) in read for var in jaxpr.invars]
 
 
-def constant_result(jaxpr: Jaxpr, result: int) -> Any:
-    """The one number that fills a result, or None."""
+def constant_results(program: jaxprs.AnyJaxpr) -> list[Any]:
+    """Returns for each result the one number that fills it, or None."""
+
+    def apply(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+        name = eqn.primitive.name
+        if name in traits.BOUNDARIES:
+            return results_of(jaxprs.bodies_of(eqn)[0], operands)
+        is_kept = name in ("broadcast_in_dim", traits.PROBE) or (name == "convert_element_type" and operands[0] in (0, 1))
+        if is_kept or (name == "select_n" and len(set(operands[1:])) == 1):
+            return operands[-1:]
+        return [None] * len(eqn.outvars)
+
+    def literal(atom: Literal) -> Any:
+        value = np.asarray(jaxprs.data_of(atom.val))
+        return None if value.ndim else value.item()
+
+    def results_of(body: jaxprs.SubJaxpr, inputs: Sequence[Any]) -> list[Any]:
+        return jaxprs.evaluate(body._replace(constants=[None] * len(body.constants)), inputs, apply, literal)
+
+    body = jaxprs.as_body(program)
+    return results_of(body, [None] * len(body.jaxpr.invars))
+
+
+def before_broadcasting(program: jaxprs.AnyJaxpr, results: Sequence[int]) -> jaxprs.AnyJaxpr:
+    """Returns a program for these results alone, each as it was before a last broadcast.
+
+    evermore broadcasts one factor to every bin, and multiplying the factors first is far less work.
+    """
+    jaxpr = jaxprs.opened(program)
     makers = {var: eqn for eqn in jaxpr.eqns for var in eqn.outvars}
-    var = jaxpr.outvars[result]
-    while not isinstance(var, Literal):
-        if var not in makers or makers[var].primitive.name != "broadcast_in_dim":
-            return None
-        var = makers[var].invars[0]
-    return None if var.aval.shape else jaxprs.data_of(var.val)  # type: ignore[attr-defined]
+    outputs = []
+    for number in results:
+        var: Any = jaxpr.outvars[number]
+        while not isinstance(var, Literal) and var in makers and _broadcasts_as_numpy_does(makers[var]):
+            var = makers[var].invars[0]
+        outputs.append(var)
+    return jaxprs.with_outputs(program, outputs)
+
+
+def _broadcasts_as_numpy_does(eqn: JaxprEqn) -> bool:
+    if eqn.primitive.name != "broadcast_in_dim" or any(eqn.outvars[0].aval.sharding.spec):  # type: ignore[attr-defined]
+        return False
+    axes, rank = tuple(eqn.params["broadcast_dimensions"]), len(eqn.params["shape"])
+    return axes == tuple(range(rank - len(axes), rank))
 
 
 def with_finite_slope(jaxpr: Jaxpr, input_number: int) -> list[bool]:
-    """The results that depend on an input. None do, if an operation on the way can have an infinite slope.
+    """Returns whether each result depends on an input. None do, if an operation on the way can have an infinite slope.
 
     Only with such an operation can forward mode give a NaN where reverse mode gives none.
     """
     obstacles = []
 
-    def visit(eqn: JaxprEqn, operands: list[bool]) -> bool:
+    def apply(eqn: JaxprEqn, depends: list[bool]) -> list[bool]:
         name = eqn.primitive.name
+        if not any(depends):
+            return [False] * len(eqn.outvars)
+        if name in traits.BOUNDARIES:
+            return results_of(jaxprs.bodies_of(eqn)[0].jaxpr, depends)
+        if _is_unrolled_scan(eqn):  # A later trip may have the input in any of its operands.
+            return results_of(jaxprs.bodies_of(eqn)[0].jaxpr, [True] * len(depends))
         is_finite = (
             name in traits.FINITE_SLOPE
-            or (name == "div" and not operands[1])
-            or (name == "pow" and not operands[0])
+            or (name == "div" and not depends[1])
+            or (name == "pow" and not depends[0])
             or (name == "integer_pow" and eqn.params["y"] >= 0)
         )
-        if any(operands) and not is_finite:
+        if not is_finite:
             obstacles.append(name)
-        return any(operands) and is_finite and jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.inexact)  # type: ignore[attr-defined]
+        return [is_finite and jnp.issubdtype(var.aval.dtype, jnp.inexact) for var in eqn.outvars]  # type: ignore[attr-defined]
 
-    results = _spread(jaxpr, [i == input_number for i in range(len(jaxpr.invars))], traits.BOUNDARIES, visit)
+    def results_of(body: Jaxpr, inputs: Sequence[bool]) -> list[bool]:
+        constants = [False] * len(body.constvars)
+        return jaxprs.evaluate(jaxprs.SubJaxpr("", body, None, constants), inputs, apply, lambda _: False)
+
+    results = results_of(jaxpr, [number == input_number for number in range(len(jaxpr.invars))])
     return [False] * len(results) if obstacles or jaxpr.effects else results
 
 
-def mixing_bins(jaxpr: Jaxpr, padded: Sequence[bool], sizes: Collection[int]) -> str | None:
-    """The first operation that may carry padding into real bins. Any axis of one of `sizes` is taken to be padded."""
-    found = []
-
-    def visit(eqn: JaxprEqn, operands: list[bool]) -> bool:
-        shapes = [getattr(var.aval, "shape", ()) for var in eqn.invars]
-        axes = [{axis for axis, size in enumerate(shape) if size in sizes} for shape in shapes]
-        if any(own for own, is_marked in zip(axes, operands, strict=True) if is_marked) and _mixes(eqn, shapes, axes):
-            found.append(eqn.primitive.name)
-        return any(operands) or eqn.primitive.name == "broadcast_in_dim"  # As in `ones_like`.
-
-    _spread(jaxpr, padded, _CALLS, visit)
-    return found[0] if found else None
-
-
-def _mixes(eqn: JaxprEqn, shapes: Sequence[tuple[int, ...]], axes: Sequence[set[int]]) -> bool:
-    name, params = eqn.primitive.name, eqn.params
-    if name in traits.ALONG_AXES:
-        along = params[traits.ALONG_AXES[name]]
-        return any(own & ({along} if isinstance(along, int) else set(along)) for own in axes)
-    if name == "dot_general":
-        return any(own & set(contracted) for own, contracted in zip(axes, params["dimension_numbers"][0], strict=True))
-    if name in ("slice", "reshape"):
-        shape = eqn.outvars[0].aval.shape  # type: ignore[attr-defined]
-        if name == "slice":
-            return any(shape[axis] != shapes[0][axis] for axis in axes[0])
-        return params["dimensions"] is not None or [n for n in shape if n != 1] != [n for n in shapes[0] if n != 1]
-    return name not in _BY_BIN and name != "stack"
-
-
-def outline(closed: jaxprs.AnyJaxpr) -> list[Hashable]:
-    """All but the shapes. It differs between two lengths if Python code looked at the length."""
-    bodies = list(jaxprs.nested(closed))
-    parts: list[Hashable] = []
-    for body in bodies:
-        parts += [*map(value_key, body.constants), *_literals(body.jaxpr.outvars)]
-    for eqn in (eqn for body in bodies for eqn in body.jaxpr.eqns):
-        name = eqn.primitive.name
-        parts += _literals(eqn.invars)
-        if name == "iota":
-            parts.append(eqn.params["shape"])
-        elif name != "broadcast_in_dim":
-            parts += [name, *(value for value in eqn.params.values() if isinstance(value, int | float | str))]
-    return parts
-
-
-def _literals(operands: Sequence[Any]) -> list[Hashable]:
-    return [value_key(jaxprs.data_of(var.val)) for var in operands if isinstance(var, Literal)]
+def literal_key(literal: Literal) -> Hashable:
+    return value_key(jaxprs.data_of(literal.val))
 
 
 def signature(body: jaxprs.SubJaxpr, inputs: Sequence[Hashable]) -> Hashable:
-    """Equal for bodies that compute the same from the inputs of these names."""
+    """Returns a key that is equal for bodies that compute the same from the inputs of these names."""
     parts: list[Hashable] = []
 
     def apply(eqn: JaxprEqn, operands: list[Hashable]) -> list[Hashable]:
-        bodies = [signature(own, range(len(own.jaxpr.invars))) for own in jaxprs.bodies_of(eqn)]
+        if eqn.primitive.name == traits.PROBE:
+            return operands
+        bodies = [signature(inner, range(len(inner.jaxpr.invars))) for inner in jaxprs.bodies_of(eqn)]
         # The thunks of derivative rules are among these. They are never equal, and may well differ.
         params = {**eqn.params, **equations.computing_parameters(eqn)}
         settings = [(key, value_key(value)) for key, value in params.items() if not jaxprs.has_jaxpr(value)]
@@ -140,5 +130,5 @@ def signature(body: jaxprs.SubJaxpr, inputs: Sequence[Hashable]) -> Hashable:
         return [("result", len(parts), number) for number in range(len(eqn.outvars))]
 
     body = body._replace(constants=list(map(value_key, body.constants)))
-    results = jaxprs.evaluate(body, inputs, apply, lambda literal: _literals([literal])[0])
+    results = jaxprs.evaluate(body, inputs, apply, literal_key)
     return (*parts, *results, *(var.aval for var in body.jaxpr.outvars))

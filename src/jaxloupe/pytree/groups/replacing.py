@@ -12,6 +12,7 @@ from jaxtyping import PyTree
 
 from jaxloupe.pytree.diff import differences
 from jaxloupe.pytree.groups.inputs import Inputs
+from jaxloupe.pytree.groups.integers import with_integers_of
 from jaxloupe.pytree.leaves import leaf_paths
 from jaxloupe.pytree.members import place
 from jaxloupe.pytree.skeleton import Skeleton
@@ -30,7 +31,7 @@ def stored_form(stack: PyTree, inputs: Inputs, number: int, lent: Container[tupl
     if length not in (None, count):
         raise ValueError(f"Stack {number} must have {count} members, but its arrays have {length}.")
     if inputs.kind.is_plain:
-        return Skeleton(stack).tree
+        return with_integers_of(inputs.stack, Skeleton(stack).tree)
 
     leaves, treedef = jax.tree.flatten(inputs.stack)
     old = inputs.whole(jax.tree.unflatten(treedef, map(_Stored, range(len(leaves)))))
@@ -51,7 +52,7 @@ def stored_form(stack: PyTree, inputs: Inputs, number: int, lent: Container[tupl
             raise ValueError(f"In stack {number}, {place(path)} is padded, so it must keep its shape.")
         else:
             leaves[was.position] = now
-    return jax.tree.unflatten(treedef, leaves)
+    return with_integers_of(inputs.stack, jax.tree.unflatten(treedef, leaves))
 
 
 def _is_kept(was: Any, now: Any, is_lent: bool) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -13,33 +13,27 @@ from jaxloupe import frameworks
 from jaxloupe.pytree import diff
 from jaxloupe.pytree.concatenate import concatenated
 from jaxloupe.pytree.fixed import unfixed
-from jaxloupe.pytree.groups.batches import Batch
-from jaxloupe.pytree.groups.classes import Rows
 from jaxloupe.pytree.groups.parameters import Vector
 from jaxloupe.pytree.groups.running import BatchJob, run
+from jaxloupe.pytree.groups.tracing import Batch, MemberCall, Shape
 from jaxloupe.pytree.leaves import is_data, leaf_paths
 from jaxloupe.pytree.members import Members
 from jaxloupe.pytree.skeleton import fleshed_out
-from jaxloupe.pytree.unstack import tree_take
+from jaxloupe.pytree.unstack import corner, tree_take
 
 
-def mapped(batches: Sequence[Batch], vector: Vector | None, pad: bool, batch_size: int | None) -> PyTree:
-    shapes = common_shapes(batches, "Groups.map", pad, broadcast=pad)
-    jobs = [BatchJob(batch, batch.rows, range(len(shapes))) for batch in batches]
-    results = [
-        batch.treedef.unflatten(map(widened, own, shapes))
-        for batch, own in zip(batches, run(jobs, vector, batch_size), strict=True)
+def mapped(
+    batches: Sequence[Batch], vector: Vector | None, call: MemberCall, *, pad: bool, batch_size: int | None
+) -> PyTree:
+    check_alike(batches, call)
+    shapes = common_shapes(batches, call, pad=pad, broadcast=pad)
+    found = run([BatchJob(batch, batch.rows) for batch in batches], vector, batch_size)
+    stacks = [
+        with_new_axis(batch.treedef.unflatten(map(widened, arrays, shapes)))
+        for batch, arrays in zip(batches, found, strict=True)
     ]
-    return in_order(results, [batch.positions for batch in batches])
-
-
-def in_order(results: Sequence[PyTree], positions: Sequence[Rows]) -> PyTree:
-    """`results` are stacks of what `as_arrays` gave, for the members at `positions`."""
-    firsts = [int(own[0]) for own in positions]
-    each = [jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), result) for result in results]
-    _check_alike(each, firsts, "Groups.map", ("structure", "static", "shape"))
-    joined = concatenated(Members([with_new_axis(result) for result in results], "Groups.map", firsts), 0)
-    order = np.concatenate(positions)
+    joined = concatenated(Members(stacks, call.method, [int(batch.positions[0]) for batch in batches]), 0)
+    order = np.concatenate([batch.positions for batch in batches])
     is_in_order = bool(np.all(order[:-1] < order[1:]))
     has_arrays = any(map(is_data, jax.tree.leaves(joined)))
     return fleshed_out(tree_take(joined, np.argsort(order)) if has_arrays and not is_in_order else joined)
@@ -49,51 +43,61 @@ def with_new_axis(result: PyTree) -> PyTree:
     return frameworks.named_as_stack(unfixed(result))
 
 
-def longest(shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
+def longest(shapes: Sequence[Shape]) -> Shape:
     rank = max(map(len, shapes))
     columns = zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True)
     return tuple(max(set(sizes) - {1}, default=1) for sizes in columns)
 
 
-def widened(rows: Shaped[Array, "n ..."], shape: tuple[int, ...]) -> Shaped[Array, "n ..."]:
-    """Each row repeats its edge up to `shape`."""
+def widened(rows: Shaped[Array, "n ..."], shape: Shape) -> Shaped[Array, "n ..."]:
+    """Returns each row with its edge repeated up to `shape`. What lies past `shape` is padding, and is cut."""
     if rows.shape[1:] == shape:
         return rows
     rows = jnp.expand_dims(rows, range(1, len(shape) + 2 - rows.ndim))
-    widths = [(0, 0), *((0, 0 if own == 1 else size - own) for own, size in zip(rows.shape[1:], shape, strict=True))]
-    if any(width for _, width in widths):
-        rows = jnp.pad(rows, widths, mode="edge")
+    rows = corner(rows, (len(rows), *map(min, rows.shape[1:], shape)))
+    widths = [0 if size == 1 else wanted - size for size, wanted in zip(rows.shape[1:], shape, strict=True)]
+    if any(widths):
+        rows = jnp.pad(rows, [(0, width) for width in (0, *widths)], mode="edge")
     return jnp.broadcast_to(rows, (len(rows), *shape))
 
 
 def abstract_result(batch: Batch) -> PyTree:
-    return batch.treedef.unflatten([jax.ShapeDtypeStruct(own.shape, own.dtype) for own in batch.program.out_avals])
+    return batch.treedef.unflatten([jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in batch.program.out_avals])
 
 
-def common_shapes(batches: Sequence[Batch], function: str, pad: bool, broadcast: bool) -> list[tuple[int, ...]]:
-    """For each array of the result."""
-    results, firsts = list(map(abstract_result, batches)), [int(batch.positions[0]) for batch in batches]
-    _check_alike(results, firsts, function, ("structure", "static", "value", *(() if broadcast else ("shape",))))
+def result_name(batch: Batch, position: int) -> str:
+    return f"`result{leaf_paths(abstract_result(batch))[position]}`"
+
+
+def check_alike(batches: Sequence[Batch], call: MemberCall) -> None:
+    """Refuses results that differ in more than their arrays."""
+    first = unfixed(abstract_result(batches[0]))
+    for batch in batches[1:]:
+        for found in diff.differences(first, unfixed(abstract_result(batch)), ("structure", "static", "value")):
+            left, right = (call.subject(int(side.positions[0])) for side in (batches[0], batch))
+            raise ValueError(
+                f"{call.method} joins its function's results, but `result{found.path}` has the {found.kind}"
+                f" {found.left} for {left} and {found.right} for {right}."
+            )
+
+
+def common_shapes(batches: Sequence[Batch], call: MemberCall, *, pad: bool, broadcast: bool) -> list[Shape]:
+    """Returns the shape that each array of the result takes for all members."""
     common = []
-    for position, column in enumerate(zip(*map(jax.tree.leaves, results), strict=True)):
-        shapes = [leaf.shape for leaf in column]
-        common.append(longest(shapes))
-        for own, member in zip(shapes, firsts, strict=True):
-            if not all(a in (1, b) or (pad and a) for a, b in zip(own[::-1], common[-1][::-1], strict=False)):
+    for position in range(batches[0].treedef.num_leaves):
+        members: dict[Shape, int] = {}
+        for batch in batches:
+            for rows, shapes in batch.true_shapes:
+                members.setdefault(shapes[position], int(batch.inputs.kind.positions[rows[0]]))
+        common.append(longest(list(members)))
+        for shape, member in members.items():
+            sizes = zip(shape[::-1], common[-1][::-1], strict=False)
+            fits = all(size in (1, wanted) or (pad and size) for size, wanted in sizes)
+            if len(members) > 1 and not (fits and broadcast):
+                other = next(other for other in sorted(members, key=common[-1].__ne__) if other != shape)
+                remedy = "An empty result has no edge to repeat." if pad else "Group with `pad=True` to pad them."
                 raise ValueError(
-                    f"{function} joins its function's results, but `result{leaf_paths(results[0])[position]}` has the"
-                    f" shape {own} for member {member}, and others need {common[-1]}."
-                    + (" An empty result has no edge to repeat." if pad else " Group with `pad=True` to pad them.")
+                    f"{call.method} joins its function's results, but {result_name(batches[0], position)} has the"
+                    f" shape {shape} for member {member} and {other} for member {members[other]}. {remedy}"
                 )
     return common
-
-
-def _check_alike(results: Sequence[PyTree], firsts: Sequence[int], function: str, kinds: Collection[diff.Kind]) -> None:
-    first = unfixed(results[0])
-    for result, member in zip(results[1:], firsts[1:], strict=True):
-        for found in diff.differences(first, unfixed(result), kinds):
-            remedy = " Broadcast them inside the function, or group with `pad=True`." * (found.kind == "shape")
-            raise ValueError(
-                f"{function} joins its function's results, but `result{found.path}` has the {found.kind}"
-                f" {found.left} for member {firsts[0]} and {found.right} for member {member}.{remedy}"
-            )

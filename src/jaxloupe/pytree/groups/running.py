@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,20 +14,18 @@ from jaxtyping import Array, Bool, PyTree, Shaped
 from jaxloupe._compat import equations, jaxprs, stacks
 from jaxloupe.pytree import device
 from jaxloupe.pytree.groups import programs
-from jaxloupe.pytree.groups.batches import Batch
 from jaxloupe.pytree.groups.classes import Rows
 from jaxloupe.pytree.groups.inputs import InputSource, ParameterValue
-from jaxloupe.pytree.groups.marks import MembersTag
+from jaxloupe.pytree.groups.marks import MembersTag, note_row_owners
 from jaxloupe.pytree.groups.parameters import Vector, gathered
 from jaxloupe.pytree.groups.slopes import summed_through_slopes, through_slopes
+from jaxloupe.pytree.groups.tracing import Batch
 
 
 class BatchJob(NamedTuple):
     batch: Batch
     rows: Rows
     """Of the kind. They may repeat."""
-    results: Sequence[int]
-    """The leaves of the result that are wanted."""
     summed_table: Bool[np.ndarray, "segments width"] | None = None
     """If given, `rows` are its cells, and the one result is the sum of the real ones in each of its rows."""
 
@@ -43,9 +42,9 @@ class BatchJob(NamedTuple):
         if len(values) != 1 or batch.types[values[0]].shape or not batch.jaxpr.eqns:
             return None
         dependent = programs.with_finite_slope(batch.jaxpr, list(batch.types).index(values[0]))
-        types = [batch.types[values[0]], *(batch.program.out_avals[number] for number in self.results)]
+        types = [batch.types[values[0]], *batch.program.out_avals]
         is_real = all(jnp.issubdtype(own.dtype, jnp.floating) for own in types)
-        return values[0] if is_real and all(dependent[number] for number in self.results) else None
+        return values[0] if is_real and all(dependent) else None
 
 
 def run(
@@ -64,26 +63,30 @@ def run(
     values = dict(zip(places, gathered(vector, list(places.values())), strict=True)) if vector is not None else {}
 
     def fetched(number: int, source: InputSource) -> Any:
-        job, own = jobs[number], jobs[number].batch.types[source]
+        job, aval = jobs[number], jobs[number].batch.types[source]
         if isinstance(source, ParameterValue):
-            return device.as_type(values[number, source], own.dtype, own.weak_type)
-        return job.batch.inputs.stacked(source, job.rows, own.shape)
+            array = device.as_type(values[number, source], aval.dtype, aval.weak_type)
+        else:
+            array = job.batch.inputs.stacked(source, job.rows, aval.shape)
+        if not job.is_common(source):
+            note_row_owners(array, job.batch.inputs.owners(source, job.rows))
+        return array
 
     return [_mapped(job, {s: fetched(number, s) for s in job.sources()}, batch_size) for number, job in enumerate(jobs)]
 
 
-def over_rows(fun: Callable[[PyTree], PyTree], stack: PyTree, positions: Rows, batch_size: int | None) -> PyTree:
-    """`positions` are those of the rows' members in the list."""
-    if batch_size is None or batch_size >= len(positions) or not jax.tree.leaves(stack):
-        with stacks.tagged(MembersTag(positions, None)):
+def _over_rows(fun: Callable[[PyTree], PyTree], stack: PyTree, job: BatchJob, batch_size: int | None) -> PyTree:
+    positions = job.batch.inputs.kind.positions[job.rows]
+    if batch_size is not None and (batch_size >= len(positions) or not jax.tree.leaves(stack)):
+        batch_size = None
+    with stacks.tagged(MembersTag(positions, batch_size, stacks.current_traceback(), job.batch.is_padded)):
+        if batch_size is None:
             return jax.vmap(fun, axis_size=len(positions))(stack)
-    with stacks.tagged(MembersTag(positions, batch_size)):
         return jax.lax.map(fun, stack, batch_size=batch_size)
 
 
 def _mapped(job: BatchJob, arrays: dict[InputSource, Any], batch_size: int | None) -> list[Shaped[Array, "..."]]:
-    batch, positions = job.batch, job.batch.inputs.kind.positions[job.rows]
-    scalar = job.only_scalar()
+    batch, scalar = job.batch, job.only_scalar()
     sources = sorted(arrays, key=lambda source: source != scalar)
     is_mapped = [not job.is_common(source) for source in sources]
 
@@ -91,22 +94,21 @@ def _mapped(job: BatchJob, arrays: dict[InputSource, Any], batch_size: int | Non
     def for_all(*given: Any) -> list[Any]:
         body = jaxprs.SubJaxpr("member", batch.jaxpr, None, given[len(sources) :])
 
-        def for_one(own: list[Any]) -> list[Any]:
-            rows = iter(own)
-            found = {source: next(rows) if is_mapped[i] else given[i] for i, source in enumerate(sources)}
-            results = equations.run_body(body, [found.get(source) for source in batch.types])
-            return [results[number] for number in job.results]
+        def for_one(row: list[Any]) -> list[Any]:
+            mapped = iter(row)
+            found = {source: next(mapped) if is_mapped[i] else given[i] for i, source in enumerate(sources)}
+            return equations.run_body(body, [found.get(source) for source in batch.types])
 
-        mapped = [array for array, is_own in zip(given, is_mapped, strict=False) if is_own]
-        return over_rows(for_one, mapped, positions, batch_size)
+        return _over_rows(for_one, list(itertools.compress(given, is_mapped)), job, batch_size)
 
     given = [*(arrays[source] for source in sources), *jaxprs.constants_of(batch.program)]
-    if (mask := job.summed_table) is None:
-        return (for_all if scalar is None or batch_size is not None else through_slopes(for_all))(*given)
+    mask, title = job.summed_table, batch.inputs.title
+    if mask is None:
+        return (for_all if scalar is None or batch_size is not None else through_slopes(for_all, title))(*given)
 
     def for_table(x: Any, *others: Any) -> Shaped[Array, "segments width ..."]:
         (cells,) = for_all(x.ravel(), *others)
         table = cells.reshape(*mask.shape, *cells.shape[1:])
         return jnp.where(np.expand_dims(mask, tuple(range(2, table.ndim))), table, 0)
 
-    return [summed_through_slopes(for_table)(given[0].reshape(mask.shape), *given[1:])]
+    return [summed_through_slopes(for_table, title)(given[0].reshape(mask.shape), *given[1:])]

@@ -14,6 +14,8 @@ from typing import Any, NoReturn
 import jax
 from jaxtyping import PyTree
 
+from jaxloupe.core.functions import frames_from
+
 
 class Watch:
     """The stand-ins of one trace, and the fields whose real values it needed."""
@@ -45,7 +47,8 @@ class Watch:
 
 def _is_jax_asking() -> bool:
     """JAX's caches compare static data. A miss is always safe there, and needs no value."""
-    return sys._getframe(2).f_globals.get("__name__", "").startswith("jax.")
+    modules = (frame.f_globals.get("__name__", "") for frame in frames_from(sys._getframe(1)))
+    return next(module for module in modules if module != __name__).startswith("jax.")
 
 
 @jax.tree_util.register_static
@@ -93,6 +96,10 @@ class VaryingNumber(Varying):
 
     def __jax_array__(self) -> Any:
         return self._need() if self._array is None else self._array
+
+    def __getattr__(self, name: str) -> Any:
+        is_type = name in ("shape", "ndim", "size", "dtype") and issubclass(self._like, jax.Array)
+        return getattr(self._array, name) if is_type and self._array is not None else super().__getattr__(name)
 
     def __neg__(self) -> VaryingNumber:
         watch = self._watch or self._need()

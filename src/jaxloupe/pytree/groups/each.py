@@ -1,0 +1,94 @@
+"""`each=` of `Groups.reduce`: a tree for each segment, which goes into the trace beside the member."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import PyTree
+
+from jaxloupe.pytree.edges import Lengths
+from jaxloupe.pytree.groups.classes import Rows
+from jaxloupe.pytree.groups.inputs import Inputs
+from jaxloupe.pytree.groups.integers import Integers
+from jaxloupe.pytree.groups.sorter import Sorter, comparable
+from jaxloupe.pytree.leaves import as_jax, is_array
+from jaxloupe.pytree.members import Members
+from jaxloupe.pytree.unstack import taken
+
+
+class _Stack(NamedTuple):
+    segments: Rows
+    tree: PyTree
+    lengths: Mapping[int, Lengths]
+
+
+class SegmentTrees:
+    def __init__(self, each: Any, segments: Rows) -> None:
+        """`segments` has the segment of each member."""
+        is_rows = is_array(each) and bool(each.shape)
+        if not is_rows and (not isinstance(each, Sequence) or isinstance(each, str | bytes)):
+            raise TypeError(
+                "each takes a list with a tree for each segment, or an array with a row for each, not one"
+                f" {type(each).__name__}. `tree_unstack` makes a list of a stacked tree."
+            )
+        self.count: int = each.shape[0] if is_rows else len(each)
+        for member in np.flatnonzero(segments >= self.count):
+            raise ValueError(
+                f"each has {self.count} entries, but member {member} is in segment {segments[member]}."
+            )
+        self._segments = segments
+        self._stacks = [_Stack(np.arange(self.count), as_jax(each), {})] if is_rows else list(_stacked(list(each)))
+        self._shapes = [] if is_rows else [[np.shape(x) for x in jax.tree.leaves(tree) if is_array(x)] for tree in each]
+
+    @property
+    def is_ragged(self) -> bool:
+        return any(shapes != self._shapes[0] for shapes in self._shapes)
+
+    def paired_with(self, inputs: Inputs) -> Iterator[Inputs]:
+        """Yields the members of one kind, each beside its segment's tree."""
+        kind, segments = inputs.kind, self._segments[inputs.kind.positions]
+        member_leaves = len(jax.tree.leaves(inputs.stack))
+        for stack in self._stacks:
+            rows = np.flatnonzero(np.isin(segments, stack.segments))
+            if not len(rows):
+                continue
+            tree_rows = np.searchsorted(stack.segments, segments[rows])
+            lengths = {position: shapes[rows] for position, shapes in kind.lengths.items()}
+            lengths |= {member_leaves + position: shapes[tree_rows] for position, shapes in stack.lengths.items()}
+            part = dataclasses.replace(
+                kind, positions=kind.positions[rows], parameters=kind.parameters[rows], lengths=lengths
+            )
+            members = inputs.stack if len(rows) == len(segments) else _taken(inputs.stack, rows)
+            pairs = members, _taken(stack.tree, tree_rows)
+            yield inputs.paired(part, pairs, segments[rows])
+
+    def widest(self, shapes: Mapping[int, tuple[int, ...]]) -> list[tuple[int, ...]]:
+        """Returns the shapes that a result would have for all the segments, if it is shaped like one of their arrays.
+
+        `shapes` has its shape for the segments that have members. The longest histogram may have none.
+        """
+        for leaf in range(min(map(len, self._shapes), default=0)):
+            column = [tree[leaf] for tree in self._shapes]
+            if all(column[segment] == shape for segment, shape in shapes.items()) and len(set(map(len, column))) == 1:
+                return column
+        return []
+
+
+def _stacked(trees: list[PyTree]) -> Iterator[_Stack]:
+    sorter, trees = Sorter(broadcast=False, pad=True), comparable(trees)
+    for segments in sorter.kinds(trees, [None] * len(trees)):
+        members = Members([trees[i] for i in segments], "Groups.reduce, stacking `each`,", segments)
+        yield _Stack(np.array(segments), *sorter.stacked(members))
+
+
+def _taken(stack: PyTree, rows: Rows) -> PyTree:
+    def take(leaf: Any) -> Any:
+        if type(leaf) is Integers:
+            return Integers(tuple(leaf.values[row] for row in rows))
+        return taken(leaf, rows.astype(np.int32), 0) if is_array(leaf) else leaf
+
+    return jax.tree.map(take, stack)

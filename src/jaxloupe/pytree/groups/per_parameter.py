@@ -1,0 +1,104 @@
+"""`Groups.map_shared`. The parameters are grouped as members are, and the results are laid out as the vector is."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PyTree, Shaped
+
+from jaxloupe.core.grouping import grouped
+from jaxloupe.pytree import device
+from jaxloupe.pytree.fields import is_leaf
+from jaxloupe.pytree.groups import results
+from jaxloupe.pytree.groups.batches import batches_of
+from jaxloupe.pytree.groups.inputs import Inputs
+from jaxloupe.pytree.groups.kinds import Kind
+from jaxloupe.pytree.groups.parameters import Parameter, Parameters, Vector
+from jaxloupe.pytree.groups.running import BatchJob, run
+from jaxloupe.pytree.groups.sorter import Sorter
+from jaxloupe.pytree.groups.tracing import Batch, MemberCall
+from jaxloupe.pytree.groups.varying import Varying
+from jaxloupe.pytree.leaves import describe, is_data
+from jaxloupe.pytree.skeleton import Slot, fleshed_out
+
+_kinds = weakref.WeakKeyDictionary[Parameters, list[Kind]]()
+"""A fit traces several times, and sorting thousands of parameters takes longer than tracing for them."""
+
+
+def mapped(parameters: Parameters, vector: Vector, call: MemberCall) -> PyTree:
+    batches = []
+    for inputs in _as_members(parameters, vector):
+        example = parameters.each[inputs.kind.positions[0]]
+        if example.types:
+            batches += batches_of([inputs], call._replace(fn=_for_each_element(call.fn, example)))
+    if not batches:
+        return vector
+    results.check_alike(batches, call)
+    return _laid_out(batches, parameters, vector)
+
+
+def _as_members(parameters: Parameters, vector: Vector) -> list[Inputs]:
+    if parameters not in _kinds:
+        forms = Sorter(broadcast=False, pad=True).forms_of(parameters.each)
+        by_form = [np.array(numbers, np.int32) for numbers in grouped(range(len(forms)), forms.__getitem__).values()]
+        _kinds[parameters] = [Kind(numbers, numbers[:, None], {}, [()]) for numbers in by_form]
+    return [
+        Inputs(kind, Slot(0), parameters, vector, parameters.each[kind.positions[0]].type_name)
+        for kind in _kinds[parameters]
+    ]
+
+
+def _for_each_element(fn: Callable[..., PyTree], example: Parameter) -> Callable[..., PyTree]:
+    """Returns `fn` for parameters like `example`, with each part of its result as one entry for each element."""
+
+    def values_of(node: Any) -> list[Any]:
+        # By path, since stand-ins for metadata shift the positions of leaves.
+        leaves = dict(jax.tree.leaves_with_path(node))
+        return [leaves.get(path) for path in example.value_paths]
+
+    def flat_fn(parameter: Any, *args: Any) -> PyTree:
+        shapes = [jnp.shape(value) for value in values_of(parameter)]
+
+        def is_like_parameter(node: Any) -> bool:
+            if type(node) is not type(parameter) or is_leaf(node):
+                return False
+            return all(value is not None for value in values_of(node))
+
+        def flat(part: Any) -> Shaped[Array, " elements"]:
+            values = values_of(part) if is_like_parameter(part) else [part] * len(shapes)
+            return jnp.concatenate([_broadcast(x, shape).ravel() for x, shape in zip(values, shapes, strict=True)])
+
+        def is_part(node: Any) -> bool:
+            return node is None or issubclass(type(node), Varying) or is_like_parameter(node)
+
+        return jax.tree.map(flat, fn(parameter, *args), is_leaf=is_part)
+
+    return flat_fn
+
+
+def _broadcast(value: Any, shape: tuple[int, ...]) -> Shaped[Array, "..."]:
+    if not issubclass(type(value), Varying) and not is_data(value):
+        hint = " For a missing bound, give `np.inf`." if value is None else ""
+        raise TypeError(f"The function of map_shared must give numbers, not {describe(value)}.{hint}")
+    return jnp.broadcast_to(jnp.asarray(value), shape)
+
+
+def _laid_out(batches: Sequence[Batch], parameters: Parameters, vector: Vector) -> PyTree:
+    sizes = [sum(math.prod(value.shape) for value in parameter.types) for parameter in parameters.each]
+    found = run([BatchJob(batch, batch.rows) for batch in batches], vector)
+    vectors = []
+    for parts in zip(*found, strict=True):
+        sources, offset = np.zeros(parameters.size, np.int32), 0
+        for batch, part in zip(batches, parts, strict=True):
+            for row, number in enumerate(batch.positions.tolist()):
+                start, first = parameters.starts[number][0], offset + row * part.shape[1]
+                sources[start : start + sizes[number]] = np.arange(first, first + sizes[number])
+            offset += part.size
+        vectors.append(device.rows_of(jnp.concatenate([part.ravel() for part in parts]), sources))
+    return fleshed_out(batches[0].treedef.unflatten(vectors))

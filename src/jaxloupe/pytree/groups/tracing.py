@@ -1,0 +1,125 @@
+"""One trace of the user's function, for one member that stands for many."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+import jax
+from jaxtyping import PyTree
+
+from jaxloupe._compat import jaxprs
+from jaxloupe.frameworks import nnx
+from jaxloupe.pytree.fixed import fixed
+from jaxloupe.pytree.groups import marks, state
+from jaxloupe.pytree.groups.classes import Rows
+from jaxloupe.pytree.groups.inputs import Detail, Inputs, InputSource, StackLeaf
+from jaxloupe.pytree.groups.varying import Watch
+from jaxloupe.pytree.leaves import is_data
+from jaxloupe.pytree.skeleton import Skeleton
+
+Shape = tuple[int, ...]
+
+
+class MemberCall(NamedTuple):
+    fn: Callable[..., PyTree]
+    args: Sequence[Any]
+    method: str
+    """What errors call the method, such as `Groups.map`."""
+    subject: Callable[[int], str] = "member {}".format
+    """What they call the member at a position."""
+
+
+class TrueShapes(NamedTuple):
+    """The shapes that the plain loop gives to the results of some rows."""
+
+    rows: Rows
+    shapes: Sequence[Shape]
+
+
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    """Rows of one kind that run one program."""
+
+    inputs: Inputs
+    rows: Rows
+    varying: Collection[Detail]
+    """The details that the program does not have built in."""
+    types: Mapping[InputSource, Any]
+    """The program's inputs, for one member."""
+    program: Any
+    treedef: Any
+    """Of the result. What is not an array is static in it."""
+    true_shapes: Sequence[TrueShapes]
+    doubted: int | None = None
+    """The position of a member on which the function runs only padded."""
+
+    @property
+    def positions(self) -> Rows:
+        return self.inputs.kind.positions[self.rows]
+
+    @property
+    def jaxpr(self) -> Any:
+        return jaxprs.opened(self.program)
+
+    @property
+    def is_padded(self) -> bool:
+        ragged = self.inputs.ragged.items()
+        return any((lengths[self.rows] != self.types[source].shape).any() for source, lengths in ragged)
+
+    @property
+    def input_names(self) -> list[str]:
+        """The sources themselves are tuples, and so could be equal to other names."""
+        return list(map(repr, self.types))
+
+
+def traced(
+    inputs: Inputs, rows: Rows, at: int | None, varying: Collection[Detail], call: MemberCall, watch: Watch
+) -> Batch:
+    """Traces for the lengths of row `at` or, for None, for the longest."""
+    types = inputs.types(rows, at, varying)
+    treedef: Any = None
+    written: list[str] = []
+
+    def member_call(mode: Callable[[], AbstractContextManager[Any]], arrays: Sequence[Any]) -> list[Any]:
+        nonlocal treedef, written
+        given = dict(zip(types, arrays, strict=True))
+        with mode(), nnx.tracers_as_data():
+            tree = inputs.member(rows, given, varying, watch)
+            arguments = (tree,) if inputs.segments is None else tree
+            stacked = [array for source, array in given.items() if isinstance(source, StackLeaf)]
+            marks.show(marks.TracedMember(inputs.title, inputs.whole_kind, arguments[0], stacked))
+            state_watch = state.StateWatch(arguments[0] if inputs.segments is None else arguments)
+            result = call.fn(*arguments, *call.args)
+            writes = state_watch.writes(result)
+        leaves, treedef = jax.tree.flatten(_as_arrays(watch.settled(result)))
+        written = [write.path for write in writes]
+        for write in writes:
+            leaves += [False if write.before is None else write.before, write.after]
+        return leaves
+
+    def trace(mode: Callable[[], AbstractContextManager[Any]]) -> Any:
+        try:
+            return jax.make_jaxpr(lambda *arrays: member_call(mode, arrays))(*types.values())
+        finally:
+            watch.close()
+
+    program = None
+    with contextlib.suppress(jax.errors.JAXTypeError, ValueError):
+        program = trace(contextlib.nullcontext)
+    if program is None:
+        # Under `vmap`, Python code can branch on what it computes from concrete arrays, as JAX's caches do on bounds.
+        program = trace(jax.ensure_compile_time_eval)
+    if written:
+        state.check_unchanged(program, written, call.method)
+        program = jaxprs.with_outputs(program, jaxprs.opened(program).outvars[: treedef.num_leaves])
+    shapes = [aval.shape for aval in program.out_avals]
+    return Batch(inputs, rows, varying, types, program, treedef, [TrueShapes(rows, shapes)])
+
+
+def _as_arrays(result: PyTree) -> PyTree:
+    """Returns a result in a form that JAX's transformations carry whole."""
+    return fixed(Skeleton(nnx.with_traced_attributes_as_data(result)).tree, is_data)

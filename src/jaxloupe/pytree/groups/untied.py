@@ -1,0 +1,132 @@
+"""The ways in which a parameter can drop out of a fit, each as a sentence for an `UntiedWarning`."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import types
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+from jaxtyping import PyTree
+
+from jaxloupe import frameworks
+from jaxloupe.core.functions import closure_of, defaults_of, globals_read_by
+from jaxloupe.core.units import first_few
+from jaxloupe.frameworks import evermore
+from jaxloupe.pytree.fields import is_leaf, one_level
+from jaxloupe.pytree.groups.kinds import Grouping
+from jaxloupe.pytree.groups.names import VectorNames
+from jaxloupe.pytree.groups.picking import Ties
+from jaxloupe.pytree.groups.titles import titles_of
+from jaxloupe.pytree.leaves import is_data
+from jaxloupe.pytree.members import place
+from jaxloupe.pytree.skeleton import Placeholder
+
+_MAX_NAMED = 4
+_MAX_OBJECTS_SEARCHED = 2000
+_LIBRARIES = ("jax", "numpy", "equinox", "flax", "evermore", "optax")
+"""Their globals hold no parameter of the user's."""
+_RULE = (
+    "A member is tied to a parameter if it holds that object, or the very array that is its value, where JAX can"
+    " see it. A value that was computed from one, or that is in a closure or a plain dataclass, stays constant."
+)
+
+
+def untied_message(ties: Ties, grouping: Grouping, stacks: Sequence[PyTree]) -> str:
+    """Returns what may have dropped out, or nothing."""
+    if not ties.nodes:
+        return (
+            "shared picked no node of any member, so nothing is tied. evermore's own modifiers hold a parameter's"
+            " value and not the parameter, so pass the parameters themselves: `shared=[mu, lumi]`."
+        )
+    names = functools.cache(lambda: VectorNames(ties.parameters).parameters)
+    sentences = []
+    reached = {ties.number_of(node) for skeleton in ties.skeletons for node in skeleton.parameters}
+    unreached = [repr(names()[number]) for number in range(len(ties.nodes)) if number not in reached]
+    if unreached:
+        plural = "s" if len(unreached) > 1 else ""
+        sentences.append(f"No member holds the parameter{plural} {first_few(unreached, _MAX_NAMED)}.")
+
+    titles = functools.cache(lambda: titles_of(grouping, stacks))
+    search, problems = _Search(ties, names), []
+    for number, kind in enumerate(grouping.kinds):
+        first = int(kind.positions[0])
+        problem = next(search.problems_in(ties.skeletons[first].tree, ""), None)
+        if not kind.parameters.size:
+            problem = f"no parameter was found, and {problem}" if problem else "no parameter was found"
+        if problem:
+            noun = "members" if len(kind.positions) > 1 else "member"
+            members = first_few(map(str, kind.positions), _MAX_NAMED)
+            problems.append(f"In {noun} {members}, of the kind {titles()[number]}, {problem}.")
+    sentences += problems[:_MAX_NAMED]
+    if len(problems) > _MAX_NAMED:
+        sentences.append(f"The like holds for {len(problems) - _MAX_NAMED:,} more kinds.")
+    if ties.is_by_predicate:
+        sentences += _values_beside_parameters(ties, names)
+    if not sentences:
+        return ""
+    remedy = " A function picks only objects, so pass the parameters themselves." if ties.is_by_predicate else ""
+    return "\n".join(["Part of the model may be left out of the fit.", *sentences, _RULE + remedy])
+
+
+class _Search:
+    """Looks through the skeleton of one member of each kind. What it finds there is alike in the other members."""
+
+    def __init__(self, ties: Ties, names: Callable[[], Sequence[str]]) -> None:
+        self._ties, self._names = ties, names
+        self._searched: dict[int, object] = {}
+
+    def problems_in(self, node: Any, path: str) -> Iterator[str]:
+        if node is None or isinstance(node, Placeholder) or is_data(node):
+            return
+        if is_leaf(node):
+            yield from self._hidden_in(node, path)
+            return
+        if evermore.is_modifier(node) and is_data(node.value):
+            yield f"{place(path + '.value')} is not the value of a shared parameter"
+        if evermore.is_free_parameter(node) and not self._ties.is_by_predicate:
+            yield f"{place(path)} is a parameter that is not in `shared`"
+        children = one_level(node)[0]
+        visible = {id(child) for _, child in children}
+        for name, value in frameworks.attributes(node).items():
+            if id(value) not in visible:
+                yield from self._hidden_in(value, f"{path}.{name}")
+        for key, child in children:
+            yield from self.problems_in(child, f"{path}{key}")
+
+    def _hidden_in(self, root: object, path: str) -> Iterator[str]:
+        """Searches what JAX cannot look into, nearest first."""
+        pending = [root]
+        for value in itertools.islice(pending, _MAX_OBJECTS_SEARCHED):
+            if self._ties.is_parameter_or_value(value):
+                yield f"{place(path)} hides the parameter {self._names()[self._ties.number_of(value)]!r}"
+            elif id(value) not in self._searched:
+                self._searched[id(value)] = value
+                pending += _referents(value)
+
+
+def _referents(value: Any) -> list[Any]:
+    if isinstance(value, type | types.ModuleType | str) or is_data(value):
+        return []
+    if isinstance(value, types.FunctionType):
+        is_library = value.__globals__.get("__name__", "").partition(".")[0] in _LIBRARIES
+        read = [] if is_library else map(value.__globals__.get, globals_read_by(value.__code__))
+        return [*closure_of(value).values(), *defaults_of(value).values(), *read]
+    if partial := frameworks.as_partial(value):
+        return [partial[0], *partial[1], *partial[2].values()]
+    if isinstance(value, Mapping):
+        return list(value.values())
+    if isinstance(value, list | tuple | set | frozenset):
+        return list(value)
+    return list(frameworks.attributes(value).values())
+
+
+def _values_beside_parameters(ties: Ties, names: Callable[[], Sequence[str]]) -> list[str]:
+    for position, skeleton in enumerate(ties.skeletons):
+        for leaf in filter(ties.is_parameter_or_value, jax.tree.leaves(skeleton.tree)):
+            path = next(keys for keys, other in jax.tree.leaves_with_path(skeleton.tree) if other is leaf)
+            where, name = place(jax.tree_util.keystr(path)), names()[ties.number_of(leaf)]
+            return [f"In member {position}, {where} is the very array of the parameter {name!r}, and stays constant."]
+    return []
