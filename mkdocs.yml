@@ -32,6 +32,7 @@ nav:
   - Batch:
       - stacking.md
       - groups.md
+      - group_rules.md
       - backend.md
   - Reference:
       - api.md

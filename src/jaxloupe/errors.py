@@ -26,7 +26,7 @@ class RetraceWarning(UserWarning):
 
 
 class UntiedWarning(UserWarning):
-    """Stacking made several values of what was one parameter. The message says which, and how to keep the tie."""
+    """A parameter was copied apart, or would drop out of a fit. The message says which, and how to keep the tie."""
 
 
 class WriteError(JaxloupeError, OSError):

@@ -77,13 +77,19 @@ def located(error: LeafError, tree: PyTree, position: int, function: str, number
 
 
 class Members:
-    def __init__(self, trees: Iterable[PyTree], function: str, numbers: Sequence[int] = ()) -> None:
-        """`numbers` are what errors call the members, if not their positions."""
+    def __init__(
+        self, trees: Iterable[PyTree], function: str, numbers: Sequence[int] = (), rows: list[list[Any]] | None = None
+    ) -> None:
+        """`numbers` are what errors call the members, if not their positions. `rows` are their leaves, if the caller
+        has found already that they have one structure."""
         self.trees = listed(trees, function)
         self._numbers = numbers or range(len(self.trees))
         self._function = function
         self.treedef: Any
         leaves, self.treedef = jax.tree.flatten(self.trees[0])
+        if rows is not None:
+            self.rows = rows
+            return
         if equinox.has_placeholder(leaves):
             self.trees = equinox.with_ties_alike(self.trees, same)
         try:

@@ -6,6 +6,7 @@ Each thing leaves a placeholder that has no leaves.
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
@@ -77,7 +78,32 @@ class Skeleton:
         self._met: dict[int, tuple[Any, Any]] = {}
         self._count = 0
         self._nnx_types = nnx.node_types()
-        self.tree = self._visit(tree) if shared or ignore or outermost(tree, self._nnx_types) else tree
+        self.tree = tree
+        if ignore or not self._took_out_parameters():
+            self.tree = self._visit(tree)
+
+    def _took_out_parameters(self) -> bool:
+        """Does the whole job in one pass of JAX's, which is much faster, unless an NNX object is there twice."""
+        picked: list[Any] = []
+        objects: list[Any] = []
+
+        def is_parameter(node: Any) -> bool:
+            if self._shared is not None and self._shared(node):
+                picked.append(node)
+                return True
+            if issubclass(type(node), self._nnx_types):
+                objects.append(node)
+            return False
+
+        leaves, treedef = jax.tree.flatten(self.tree, is_parameter)
+        if len(set(map(id, objects))) < len(objects):
+            return False
+        self.parameters, variable_types = picked, nnx.variable_types()
+        self.variables = [node for node in objects if issubclass(type(node), variable_types)]
+        if picked:
+            ids, numbers = set(map(id, picked)), itertools.count()
+            self.tree = jax.tree.unflatten(treedef, [Slot(next(numbers)) if id(x) in ids else x for x in leaves])
+        return True
 
     def _visit(self, node: Any) -> Any:
         if self._shared is not None and self._shared(node):

@@ -14,9 +14,8 @@ from jaxloupe.pytree.edges import Lengths
 from jaxloupe.pytree.groups.classes import Rows
 from jaxloupe.pytree.groups.inputs import Inputs
 from jaxloupe.pytree.groups.integers import Integers
-from jaxloupe.pytree.groups.sorter import Sorter, comparable
+from jaxloupe.pytree.groups.sorter import Sorter, flattened
 from jaxloupe.pytree.leaves import as_jax, is_array
-from jaxloupe.pytree.members import Members
 from jaxloupe.pytree.unstack import taken
 
 
@@ -37,9 +36,7 @@ class SegmentTrees:
             )
         self.count: int = each.shape[0] if is_rows else len(each)
         for member in np.flatnonzero(segments >= self.count):
-            raise ValueError(
-                f"each has {self.count} entries, but member {member} is in segment {segments[member]}."
-            )
+            raise ValueError(f"each has {self.count} entries, but member {member} is in segment {segments[member]}.")
         self._segments = segments
         self._stacks = [_Stack(np.arange(self.count), as_jax(each), {})] if is_rows else list(_stacked(list(each)))
         self._shapes = [] if is_rows else [[np.shape(x) for x in jax.tree.leaves(tree) if is_array(x)] for tree in each]
@@ -79,10 +76,9 @@ class SegmentTrees:
 
 
 def _stacked(trees: list[PyTree]) -> Iterator[_Stack]:
-    sorter, trees = Sorter(broadcast=False, pad=True), comparable(trees)
-    for segments in sorter.kinds(trees, [None] * len(trees)):
-        members = Members([trees[i] for i in segments], "Groups.reduce, stacking `each`,", segments)
-        yield _Stack(np.array(segments), *sorter.stacked(members))
+    sorter, flat = Sorter(broadcast=False, pad=True), flattened(trees)
+    for segments in sorter.kinds(flat, [None] * len(flat)):
+        yield _Stack(np.array(segments), *sorter.stacked(flat, segments, "Groups.reduce, stacking `each`,"))
 
 
 def _taken(stack: PyTree, rows: Rows) -> PyTree:

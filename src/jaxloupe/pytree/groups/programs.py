@@ -39,8 +39,9 @@ def constant_results(program: jaxprs.AnyJaxpr) -> list[Any]:
         name = eqn.primitive.name
         if name in traits.BOUNDARIES:
             return results_of(jaxprs.bodies_of(eqn)[0], operands)
-        is_kept = name in ("broadcast_in_dim", traits.PROBE) or (name == "convert_element_type" and operands[0] in (0, 1))
-        if is_kept or (name == "select_n" and len(set(operands[1:])) == 1):
+        is_exact_cast = name == "convert_element_type" and operands[0] in (0, 1)
+        is_idle_choice = name == "select_n" and len(set(operands[1:])) == 1
+        if name in ("broadcast_in_dim", traits.PROBE) or is_exact_cast or is_idle_choice:
             return operands[-1:]
         return [None] * len(eqn.outvars)
 

@@ -48,7 +48,11 @@ def summed_through_slopes(fun: Fun, name: str) -> Fun:
     def tangent(totals: Totals, primals: Sequence[Any], moving: dict[int, Any]) -> Totals:
         return linear_map(apply, transposed, totals, moving[0], *primals)
 
-    return _with_rule(lambda *primals: fun(*primals).sum(1), name, 1, tangent)
+    def summed(x: Table, *others: Any) -> Totals:
+        # XLA's product takes a fifth of the time of its sum over a middle axis.
+        return _contracted(jnp.ones_like(x), [1], fun(x, *others), [1])
+
+    return _with_rule(summed, name, 1, tangent)
 
 
 def _weighed(fun: Fun, name: str) -> Fun:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,9 +24,18 @@ from jaxloupe.pytree.pad import padded
 from jaxloupe.pytree.stack import rebuilt, stacked_members
 
 
-def comparable(trees: list[PyTree]) -> list[PyTree]:
-    """Returns the trees with their equal `eqx.nn.Shared` made identical."""
-    return equinox.with_ties_alike(trees, same) if equinox.has_placeholder(jax.tree.leaves(trees)) else trees
+class FlatTree(NamedTuple):
+    tree: PyTree
+    leaves: list[Any]
+    treedef: Any
+
+
+def flattened(trees: list[PyTree]) -> list[FlatTree]:
+    """Flattens each tree once, which is most of the work of grouping. Equal `eqx.nn.Shared` are made identical."""
+    flat = [FlatTree(tree, *jax.tree.flatten(tree)) for tree in trees]
+    if equinox.has_placeholder(leaf for member in flat for leaf in member.leaves):
+        return [FlatTree(tree, *jax.tree.flatten(tree)) for tree in equinox.with_ties_alike(trees, same)]
+    return flat
 
 
 class Sorter:
@@ -37,11 +46,10 @@ class Sorter:
 
     def forms_of(self, parameters: Sequence[Parameter]) -> list[int]:
         """Returns numbers that are equal for parameters that may stand at one place in one kind."""
-        blanks = comparable([parameter.blank([0] * len(parameter.types)) for parameter in parameters])
+        blanks = flattened([parameter.blank([0] * len(parameter.types)) for parameter in parameters])
         forms: dict[Hashable, int] = {}
         numbers = []
-        for parameter, blank in zip(parameters, blanks, strict=True):
-            leaves, treedef = jax.tree.flatten(blank)
+        for parameter, (blank, leaves, treedef) in zip(parameters, blanks, strict=True):
             types = tuple((value.dtype, self._telling(value.shape)) for value in parameter.types)
             form = self._structures.number(blank, treedef), tuple(map(Fixed, leaves)), types
             numbers.append(forms.setdefault(form, len(forms)))
@@ -51,11 +59,10 @@ class Sorter:
         """Returns what is left of a shape to tell kinds apart. An empty array has no edge to be padded with."""
         return (1,) * len(shape) if self._pad and 0 not in shape else shape
 
-    def kinds(self, members: Sequence[PyTree], forms: Sequence[Hashable]) -> list[list[int]]:
+    def kinds(self, members: Sequence[FlatTree], forms: Sequence[Hashable]) -> list[list[int]]:
         """Returns the positions of each kind's members. `forms` has the forms of each member's parameters."""
         by_signature: dict[Hashable, dict[Shapes, list[int]]] = {}
-        for index, (member, form) in enumerate(zip(members, forms, strict=True)):
-            leaves, treedef = jax.tree.flatten(member)
+        for index, ((member, leaves, treedef), form) in enumerate(zip(members, forms, strict=True)):
             structure = self._structures.number(member, treedef)
             marks: list[Hashable] = [structure, form]
             shapes = []
@@ -78,8 +85,12 @@ class Sorter:
             self._in_module[structure] = list(equinox.inside_module(self._structures.examples[structure]))
         return self._in_module[structure][position]
 
-    def stacked(self, members: Members) -> tuple[PyTree, dict[int, Lengths]]:
-        """Returns the stack as it is stored, and the members' shapes by the position of each padded leaf."""
+    def stacked(
+        self, trees: Sequence[FlatTree], positions: Sequence[int], function: str
+    ) -> tuple[PyTree, dict[int, Lengths]]:
+        """Returns the stack of one kind as it is stored, and the members' shapes for each padded leaf."""
+        kind = [trees[position] for position in positions]
+        members = Members([member.tree for member in kind], function, positions, [member.leaves for member in kind])
         stack, lengths = self._padded(members) if self._pad else (stacked_members(members, self._broadcast), {})
         leaves, treedef = jax.tree.flatten(stack)
         stacked = (position for position, leaf in enumerate(leaves) if is_array(leaf))

@@ -9,14 +9,15 @@ from typing import Any
 import numpy as np
 from jaxtyping import PyTree
 
+from jaxloupe.core.collector import without_full_collections
 from jaxloupe.errors import UntiedWarning
 from jaxloupe.pytree.fixed import fixed
 from jaxloupe.pytree.groups.groups import Groups
 from jaxloupe.pytree.groups.kinds import Grouping, Kind
 from jaxloupe.pytree.groups.picking import Ties
-from jaxloupe.pytree.groups.sorter import Sorter, comparable
+from jaxloupe.pytree.groups.sorter import Sorter, flattened
 from jaxloupe.pytree.groups.untied import untied_message
-from jaxloupe.pytree.members import Members, listed
+from jaxloupe.pytree.members import listed
 from jaxloupe.pytree.skeleton import check_names_were_met, ignored_names
 from jaxloupe.pytree.ties import warn_if_untied
 
@@ -63,23 +64,24 @@ def tree_group(
         [20.0, 11.0, 30.0]
     """
     given, ignored = listed(trees, "tree_group"), ignored_names(ignore)
-    ties = Ties(given, shared, ignored)
+    with without_full_collections():
+        ties = Ties(given, shared, ignored)
+        members = flattened([skeleton.tree for skeleton in ties.skeletons])
     skeletons, parameters = ties.skeletons, ties.parameters
     met = [*(skeleton.label_names for skeleton in skeletons), *(parameter.metadata for parameter in parameters.each)]
     check_names_were_met(ignored, {name for names in met for name in names})
 
     sorter = Sorter(broadcast=broadcast_leaves, pad=pad)
     forms = sorter.forms_of(parameters.held)
-    members = comparable([skeleton.tree for skeleton in skeletons])
     stacks, kinds = [], []
     for positions in sorter.kinds(members, [tuple(forms[number] for number in held) for held in ties.held]):
-        stack, lengths = sorter.stacked(Members([members[i] for i in positions], "tree_group", positions))
+        stack, lengths = sorter.stacked(members, positions, "tree_group")
         slots = np.array([ties.held[i] for i in positions], np.int32)
         stacks.append(stack)
         kinds.append(Kind(np.array(positions, np.int32), slots, lengths, [skeletons[i].labels for i in positions]))
     grouping = Grouping(kinds, parameters, bool(pad))
 
-    if shared is not None and (message := untied_message(ties, grouping, stacks)):
+    if shared is not None and (message := untied_message(ties, members, grouping, stacks)):
         warnings.warn(message, UntiedWarning, stacklevel=2)
     warn_if_untied(given, [skeleton.variables for skeleton in skeletons], "tree_group")
     vector = parameters.vector_of(ties.nodes) if ties.nodes else None

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -17,8 +16,8 @@ from jaxloupe.core.units import first_few
 from jaxloupe.frameworks import evermore
 from jaxloupe.pytree.fields import is_leaf, one_level
 from jaxloupe.pytree.groups.kinds import Grouping
-from jaxloupe.pytree.groups.names import VectorNames
 from jaxloupe.pytree.groups.picking import Ties
+from jaxloupe.pytree.groups.sorter import FlatTree
 from jaxloupe.pytree.groups.titles import titles_of
 from jaxloupe.pytree.leaves import is_data
 from jaxloupe.pytree.members import place
@@ -34,22 +33,22 @@ _RULE = (
 )
 
 
-def untied_message(ties: Ties, grouping: Grouping, stacks: Sequence[PyTree]) -> str:
+def untied_message(ties: Ties, members: Sequence[FlatTree], grouping: Grouping, stacks: Sequence[PyTree]) -> str:
     """Returns what may have dropped out, or nothing."""
     if not ties.nodes:
         return (
             "shared picked no node of any member, so nothing is tied. evermore's own modifiers hold a parameter's"
             " value and not the parameter, so pass the parameters themselves: `shared=[mu, lumi]`."
         )
-    names = functools.cache(lambda: VectorNames(ties.parameters).parameters)
+    names = grouping.names.parameters
     sentences = []
     reached = {ties.number_of(node) for skeleton in ties.skeletons for node in skeleton.parameters}
-    unreached = [repr(names()[number]) for number in range(len(ties.nodes)) if number not in reached]
+    unreached = [repr(names[number]) for number in range(len(ties.nodes)) if number not in reached]
     if unreached:
         plural = "s" if len(unreached) > 1 else ""
         sentences.append(f"No member holds the parameter{plural} {first_few(unreached, _MAX_NAMED)}.")
 
-    titles = functools.cache(lambda: titles_of(grouping, stacks))
+    titles = titles_of(grouping, stacks)
     search, problems = _Search(ties, names), []
     for number, kind in enumerate(grouping.kinds):
         first = int(kind.positions[0])
@@ -58,13 +57,13 @@ def untied_message(ties: Ties, grouping: Grouping, stacks: Sequence[PyTree]) -> 
             problem = f"no parameter was found, and {problem}" if problem else "no parameter was found"
         if problem:
             noun = "members" if len(kind.positions) > 1 else "member"
-            members = first_few(map(str, kind.positions), _MAX_NAMED)
-            problems.append(f"In {noun} {members}, of the kind {titles()[number]}, {problem}.")
+            positions = first_few(map(str, kind.positions), _MAX_NAMED)
+            problems.append(f"In {noun} {positions}, of the kind {titles[number]}, {problem}.")
     sentences += problems[:_MAX_NAMED]
     if len(problems) > _MAX_NAMED:
         sentences.append(f"The like holds for {len(problems) - _MAX_NAMED:,} more kinds.")
     if ties.is_by_predicate:
-        sentences += _values_beside_parameters(ties, names)
+        sentences += _values_beside_parameters(ties, members, names)
     if not sentences:
         return ""
     remedy = " A function picks only objects, so pass the parameters themselves." if ties.is_by_predicate else ""
@@ -74,7 +73,7 @@ def untied_message(ties: Ties, grouping: Grouping, stacks: Sequence[PyTree]) -> 
 class _Search:
     """Looks through the skeleton of one member of each kind. What it finds there is alike in the other members."""
 
-    def __init__(self, ties: Ties, names: Callable[[], Sequence[str]]) -> None:
+    def __init__(self, ties: Ties, names: Sequence[str]) -> None:
         self._ties, self._names = ties, names
         self._searched: dict[int, object] = {}
 
@@ -101,7 +100,7 @@ class _Search:
         pending = [root]
         for value in itertools.islice(pending, _MAX_OBJECTS_SEARCHED):
             if self._ties.is_parameter_or_value(value):
-                yield f"{place(path)} hides the parameter {self._names()[self._ties.number_of(value)]!r}"
+                yield f"{place(path)} hides the parameter {self._names[self._ties.number_of(value)]!r}"
             elif id(value) not in self._searched:
                 self._searched[id(value)] = value
                 pending += _referents(value)
@@ -123,10 +122,10 @@ def _referents(value: Any) -> list[Any]:
     return list(frameworks.attributes(value).values())
 
 
-def _values_beside_parameters(ties: Ties, names: Callable[[], Sequence[str]]) -> list[str]:
-    for position, skeleton in enumerate(ties.skeletons):
-        for leaf in filter(ties.is_parameter_or_value, jax.tree.leaves(skeleton.tree)):
-            path = next(keys for keys, other in jax.tree.leaves_with_path(skeleton.tree) if other is leaf)
-            where, name = place(jax.tree_util.keystr(path)), names()[ties.number_of(leaf)]
+def _values_beside_parameters(ties: Ties, members: Sequence[FlatTree], names: Sequence[str]) -> list[str]:
+    for position, member in enumerate(members):
+        for leaf in filter(ties.is_parameter_or_value, member.leaves):
+            path = next(keys for keys, other in jax.tree.leaves_with_path(member.tree) if other is leaf)
+            where, name = place(jax.tree_util.keystr(path)), names[ties.number_of(leaf)]
             return [f"In member {position}, {where} is the very array of the parameter {name!r}, and stays constant."]
     return []
