@@ -94,7 +94,8 @@ def test_groups():
     groups = jl.tree_group([(a, X[:2]), (b, X[:3]), (a, X[:3])], shared=lambda node: node is a or node is b, pad=True)
 
     def total(vector):
-        found = groups.with_vector(vector).reduce(lambda m: (m[0] ** 2 * m[1], m[0]), by=[0] * 3, how=("sum", "prod"))
-        return found[0].sum() + found[1].sum()
+        at = groups.with_vector(vector)
+        found = at.reduce(lambda m, k: (m[0] ** 2 * m[1], m[0] ** k), by=[0, 1, 1], each=[1, 1], how=("sum", "prod"))
+        return found[0].sum() + found[1].sum() + at.map_shared(jnp.square).sum()
 
-    assert jax.hessian(total)(groups.vector).tolist() == [[12 + 6, 4], [4, 6]]
+    assert jax.hessian(total)(groups.vector).tolist() == [[6 + 6 + 2, 1], [1, 6 + 2]]

@@ -118,3 +118,15 @@ def test_a_comment_comes_back_with_its_line():
 def test_equations_at_any_depth():
     closed = jax.make_jaxpr(lambda x: jax.lax.cos(jax.jit(lambda y: jax.lax.sin(y))(x)))(X)
     assert [eqn.primitive.name for eqn in jaxprs.equations_in(closed)] == ["sin", "jit", "cos"]
+
+
+def test_other_outputs_keep_only_what_they_and_the_effects_need():
+    def fun(x):
+        jax.debug.print("{}", jnp.cos(x))
+        return jnp.exp(jnp.sin(x)), jnp.tan(x)
+
+    program = jax.make_jaxpr(fun)(1.0)
+    sine = next(eqn for eqn in program.eqns if eqn.primitive.name == "sin")
+    cut = jaxprs.with_outputs(program, sine.outvars)
+    assert [eqn.primitive.name for eqn in cut.eqns] == ["cos", program.eqns[1].primitive.name, "sin"]
+    assert jaxprs.opened(cut).outvars == sine.outvars

@@ -147,8 +147,8 @@ def grouped(bad, pad=False, shared=False, first_scale=1.0):
 RUNS = {
     "map": lambda groups: groups.map(lambda member: member()),
     "in batches": lambda groups: groups.map(lambda member: member(), batch_size=2),
-    "sum": lambda groups: groups.reduce(lambda member: member(), by=[0, 1, 1, 0, 0]),
-    "product": lambda groups: groups.reduce(lambda member: member(), by=[0, 1, 1, 0, 0], how="prod"),
+    "sum": lambda groups: groups.reduce(lambda member: member(), by=[0, 1, 2, 0, 0]),
+    "product": lambda groups: groups.reduce(lambda member: member(), by=[0, 1, 2, 0, 0], how="prod"),
 }
 
 

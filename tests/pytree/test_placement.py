@@ -70,8 +70,8 @@ def test_an_axis_that_its_devices_no_longer_divide(on_mesh, wrap, count):
     groups = jl.tree_group(ragged, pad=True)
     assert not jl.tree_diff(wrap(jl.Groups.ungroup)(groups), ragged)
     for how in ("sum", "prod"):
-        total = wrap(lambda g, how=how: g.reduce(jnp.cos, by=[0, 0], how=how))(groups)
-        np.testing.assert_allclose(np.asarray(total)[0], getattr(np, how)(np.cos(stacked), axis=0), atol=1e-5)
+        total = wrap(lambda g, how=how: g.reduce(jnp.cos, by=[1, 0], how=how))(groups)
+        np.testing.assert_allclose(total, np.cos(stacked)[::-1], atol=1e-5)
 
 
 def test_abstract_stacks_that_are_no_longer_divisible(on_mesh):

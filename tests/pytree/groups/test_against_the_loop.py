@@ -1,9 +1,9 @@
 """`map` and `reduce` against a plain loop, in values and derivatives, over random ties, lengths and segments."""
 
-import functools
 import operator
 
 import equinox as eqx
+import evermore as evm
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -28,12 +28,28 @@ def value_of(parameter):
     return parameter.value if isinstance(parameter, Param) else parameter[...]
 
 
+@jax.custom_jvp
+def centred_slope(x):
+    return x**2
+
+
+@centred_slope.defjvp
+def _(primals, tangents):
+    return centred_slope(*primals), tangents[0] * primals[0] - tangents[0].mean()
+
+
 EFFECTS = {
-    "shape": lambda a, b, bins: (jnp.where(a > 0, a * bins, a**3 / bins), 1.0),
-    "scale": lambda a, b, bins: (0.0, bins**a),
-    "factor": lambda a, b, bins: (0, a),
-    "both": lambda a, b, bins: (jnp.log(bins) * a, a * b + bins),
-    "normalised": lambda a, b, bins: (a * bins / bins.sum(), 1 + b / len(bins)),
+    "shape": lambda a, b, bins, n: (jnp.where(a > 0, a * bins, a**3 / bins), 1.0),
+    "scale": lambda a, b, bins, n: (0.0, bins**a),
+    "factor": lambda a, b, bins, n: (0, a),
+    "both": lambda a, b, bins, n: (jnp.log(bins) * a, a * b + bins),
+    "normalised": lambda a, b, bins, n: (a * bins / bins.sum(), 1 + b / len(bins)),
+    "a branch on the length": lambda a, b, bins, n: (a * bins, b + bins)[:: 1 if len(bins) == 2 else -1],
+    "a custom derivative by bin": lambda a, b, bins, n: (jax.nn.softplus(a * bins), b),
+    "a custom derivative across bins": lambda a, b, bins, n: (centred_slope(a * bins), 1.0),
+    "an integer power": lambda a, b, bins, n: (bins * a**n, 1 + b ** (n + 1)),
+    "a branch on an integer": lambda a, b, bins, n: (a * bins if n == 2 else b, 1.0),
+    "an integer as an index": lambda a, b, bins, n: (n * a * bins, jnp.array([0.5, 1.5, 2.5])[n] + b),
 }
 
 
@@ -41,48 +57,67 @@ class Member(eqx.Module):
     a: object
     b: object
     bins: np.ndarray
+    n: int
     effect: str = eqx.field(static=True)
 
     def __call__(self):
-        return EFFECTS[self.effect](value_of(self.a), value_of(self.b), self.bins)
+        return EFFECTS[self.effect](value_of(self.a), value_of(self.b), self.bins, self.n)
+
+
+class Draws:
+    """Segments that each have a length, and parameters that are made when they are first asked for."""
+
+    def __init__(self, draw, box):
+        self.rng, self._draw, self._box = np.random.default_rng(draw(st.integers(0, 999))), draw, box
+        self.lengths = draw(st.lists(st.sampled_from([1, 2, 4]), min_size=1, max_size=3))
+        self.by = draw(st.lists(st.integers(0, len(self.lengths) - 1), min_size=1, max_size=7))
+        self.parameters = {}
+
+    def parameter(self, length=None):
+        key = self._draw(st.integers(0, 2)), length
+        if key not in self.parameters:
+            values = self.rng.choice([0.0, -0.7, 0.4, 1.3], () if length is None else length)
+            self.parameters[key] = self._box(jnp.asarray(values), key[0])
+        return self.parameters[key]
+
+    def bins(self, length):
+        return self.rng.uniform(0.5, 2, length).astype("f4")
+
+
+BOXES = [lambda v, i: Param(v, f"p{i}", None if i % 2 else -i / 2), lambda v, i: nnx.Param(v, name=f"p{i}")]
 
 
 @st.composite
-def models(draw):
-    rng = np.random.default_rng(draw(st.integers(0, 999)))
-    box = draw(
-        st.sampled_from(
-            [lambda v, i: Param(v, f"p{i}", None if i % 2 else -i / 2), lambda v, i: nnx.Param(v, name=f"p{i}")]
-        )
+def models(draw, effect):
+    draws = Draws(draw, draw(st.sampled_from(BOXES)))
+    effects, members = [effect, *draw(st.lists(st.sampled_from(list(EFFECTS)), max_size=1))], []
+    for segment in draws.by:
+        length = draw(st.sampled_from([draws.lengths[segment]] * 3 + [1]))
+        a, b = draws.parameter(draw(st.sampled_from([None, None, length]))), draws.parameter()
+        members.append(Member(a, b, draws.bins(length), draw(st.integers(0, 2)), draw(st.sampled_from(effects))))
+    return members, draws.by
+
+
+def values_in(vector, parameters):
+    parts = jnp.split(vector, np.cumsum([value_of(p).size for p in parameters])[:-1])
+    return {id(p): part.reshape(value_of(p).shape) for p, part in zip(parameters, parts, strict=True)}
+
+
+def stacked(column):
+    """With their edges repeated up to the longest."""
+    if not any(map(jnp.ndim, column)):
+        return jnp.stack([jnp.asarray(x, float) for x in column])
+    longest = max(map(jnp.size, column))
+    return jnp.stack(
+        [jnp.ravel(jnp.asarray(x, float))[np.minimum(np.arange(longest), jnp.size(x) - 1)] for x in column]
     )
 
-    @functools.cache
-    def parameter(number, length):
-        values = rng.choice([0.0, -0.7, 0.4, 1.3], () if length is None else length)
-        return box(jnp.asarray(values), number)
 
-    effects, members = draw(st.lists(st.sampled_from(list(EFFECTS)), min_size=1, max_size=2)), []
-    for _ in range(draw(st.integers(1, 7))):
-        length = draw(st.sampled_from([1, 2, 4]))
-        a = parameter(draw(st.integers(0, 2)), draw(st.sampled_from([None, None, length])))
-        b = parameter(draw(st.integers(0, 2)), None)
-        members.append(Member(a, b, rng.uniform(0.5, 2, length).astype("f4"), draw(st.sampled_from(effects))))
-    return members, draw(st.lists(st.integers(0, 3), min_size=len(members), max_size=len(members)))
-
-
-def loop_results(members, parameters, vector):
-    """Each member's results, with their edges repeated up to the longest."""
-    parts = jnp.split(vector, np.cumsum([value_of(p).size for p in parameters])[:-1])
-    values = {id(p): part.reshape(value_of(p).shape) for p, part in zip(parameters, parts, strict=True)}
-    results = [EFFECTS[m.effect](values[id(m.a)], values[id(m.b)], m.bins) for m in members]
-
-    def padded(column):
-        if not any(map(jnp.ndim, column)):
-            return [jnp.asarray(x, float) for x in column]
-        longest = max(map(jnp.size, column))
-        return [jnp.ravel(jnp.asarray(x, float))[np.minimum(np.arange(longest), jnp.size(x) - 1)] for x in column]
-
-    return [padded(column) for column in zip(*results, strict=True)]
+def totals(results, by, count):
+    shifts, scales = [0.0] * count, [1.0] * count
+    for segment, (shift, scale) in zip(by, results, strict=True):
+        shifts[segment], scales[segment] = shifts[segment] + shift, scales[segment] * scale
+    return stacked(shifts), stacked(scales)
 
 
 def with_derivatives(fun, vector):
@@ -96,30 +131,68 @@ def with_derivatives(fun, vector):
     return jax.jit(everything)(vector)
 
 
-@pytest.mark.parametrize("method", ["map", "reduce"])
-@settings(max_examples=max(1, settings().max_examples // 2))
-@given(models())
-def test_equal_to_the_loop(method, model):
-    members, by = model
+def assert_equal(grouped, looped, vector):
+    for got, want in zip(with_derivatives(grouped, vector), with_derivatives(looped, vector), strict=True):
+        assert got.shape == want.shape
+        np.testing.assert_allclose(got, want, rtol=2e-3, atol=2e-3, equal_nan=False)
+
+
+@pytest.mark.parametrize("effect", EFFECTS)
+@settings(max_examples=max(1, settings().max_examples // 4))
+@given(data=st.data())
+def test_equal_to_the_loop(effect, data):
+    members, by = data.draw(models(effect))
     parameters = list({id(p): p for m in members for p in (m.a, m.b)}.values())
 
     def looped(vector):
-        columns = loop_results(members, parameters, vector)
-        if method == "map":
-            return [jnp.stack(column) for column in columns]
-        totals = [[jnp.full_like(column[0], start)] * (max(by) + 1) for start, column in enumerate(columns)]
-        for segment, shift, scale in zip(by, *columns, strict=True):
-            totals[0][segment] += shift
-            totals[1][segment] *= scale
-        return list(map(jnp.stack, totals))
+        values = values_in(vector, parameters)
+        results = [EFFECTS[m.effect](values[id(m.a)], values[id(m.b)], m.bins, m.n) for m in members]
+        return *map(stacked, zip(*results, strict=True)), *totals(results, by, max(by) + 1)
 
     def grouped(vector):
         at = groups.with_vector(vector)
-        return at.map(Member.__call__) if method == "map" else at.reduce(Member.__call__, by=by, how=("sum", "prod"))
+        return *at.map(Member.__call__), *at.reduce(Member.__call__, by=by, how=("sum", "prod"))
 
-    groups = jl.tree_group(members, shared=is_parameter, pad=True)
+    groups = jl.tree_group(members, shared=data.draw(st.sampled_from([is_parameter, parameters])), pad=True)
     assert all(map(operator.is_, groups.shared, parameters))
     assert not jl.tree_diff(groups.ungroup(), members, atol=1e-6)
-    for got, want in zip(*(with_derivatives(fun, groups.vector) for fun in (grouped, looped)), strict=True):
-        assert got.shape == want.shape
-        np.testing.assert_allclose(got, want, rtol=2e-3, atol=2e-3)
+    assert_equal(grouped, looped, groups.vector)
+
+
+NATIVE = {
+    "scale": lambda p, bins: p.scale(slope=bins, offset=1.0),
+    "symmetric": lambda p, bins: p.scale_log_symmetric(bins[0]),
+    "asymmetric": lambda p, bins: p.scale_log_asymmetric(bins, 1 / bins[:1]),
+    "morphing": lambda p, bins: p.morphing(bins, bins / 2),
+    "masked": lambda p, bins: evm.modifier.BooleanMask(jnp.asarray(bins > 1), p.scale()),
+}
+
+
+@settings(max_examples=max(1, settings().max_examples * 2 // 3))
+@given(st.data())
+def test_native_modifiers_equal_the_loop(data):
+    """The loop makes the modifiers anew from new parameters, so it owes nothing to ties."""
+    draws, recipes = Draws(data.draw, lambda v, i: evm.NormalParameter(v, name=f"p{i}")), []
+    hists = [draws.bins(length) for length in draws.lengths]
+    for segment in draws.by:
+        parameter = draws.parameter(data.draw(st.sampled_from([None, None, draws.lengths[segment]])))
+        recipes.append(
+            (NATIVE[data.draw(st.sampled_from(list(NATIVE)))], parameter, draws.bins(draws.lengths[segment]))
+        )
+    parameters = data.draw(st.permutations(list(draws.parameters.values())))
+    groups = jl.tree_group([make(p, bins) for make, p, bins in recipes], shared=parameters, pad=True)
+
+    def looped(vector):
+        values, results = values_in(vector, parameters), []
+        for (make, p, bins), segment in zip(recipes, draws.by, strict=True):
+            effect = make(evm.NormalParameter(values[id(p)]), bins).offset_and_scale(jnp.asarray(hists[segment]))
+            results.append((effect.offset, effect.scale))
+        results += [(0 * hist, 1 + 0 * hist) for hist in hists]
+        return *totals(results, [*draws.by, *range(len(hists))], len(hists)), -(vector**2) / 2
+
+    def grouped(vector):
+        at, how = groups.with_vector(vector), {"offset": "sum", "scale": "prod"}
+        effect = at.reduce(lambda m, hist: m.offset_and_scale(hist), by=draws.by, each=hists, how=how)
+        return effect.offset, effect.scale, at.map_shared(lambda p: p.prior.log_prob(p[...]))
+
+    assert_equal(grouped, looped, groups.vector)

@@ -23,6 +23,10 @@ INDEPENDENT = {
     "a sum over another axis": lambda x: (jnp.stack([x, x * 2]) * jnp.array([[1.0], [3.0]])).sum(0),
     "a cond": lambda x: jax.lax.cond(True, jnp.sin, jnp.cos, x),
     "remat": jax.checkpoint(jnp.sqrt),
+    "a polynomial": lambda x: jnp.polyval(jnp.array([1.0, 2.0, 3.0]), x),
+    "a scan over something else": lambda x: jax.lax.scan(lambda c, k: (c * x + k, None), x, jnp.ones(2))[0],
+    "a slice of another axis": lambda x: jnp.stack([x, x * 2, x * 3])[1:].reshape(2, 1, -1).sum((0, 1)),
+    "a slice by the length": lambda x: jnp.broadcast_to(2 * x[: len(x)], x.shape),
 }
 MIXING = {
     "a sum": lambda x: x / x.sum(),
@@ -31,6 +35,13 @@ MIXING = {
     "a branch on the length": lambda x: x if len(x) > 1 else -x,
     "a branch on a middle length": lambda x: -x if len(x) == 3 else x,
     "a NumPy constant under jit": jax.jit(lambda x: x * np.linspace(0, 1, len(x))),
+    "a branch that only rewires": lambda x: (x + 1, x * x)[len(x) == 2] - (x + 1, x * x)[len(x) != 2],
+    "a branch on an axis": lambda x: jnp.stack([jnp.stack([x, 2 * x]), jnp.stack([3 * x, x])]).sum(len(x) % 2)[0],
+    "a count of twice the length": lambda x: x * jnp.ones(2 * len(x)).sum(),
+    "a result that shrinks with the length": lambda x: jnp.ones(6 - len(x)) * x[0],
+    "the length as a loop's bound": lambda x: jax.lax.fori_loop(0, len(x), lambda _, y: y + 1, x),
+    "the last bin": lambda x: x - x[-1],
+    "the first two bins": lambda x: x[:2],
     "a count": lambda x: x * jnp.ones_like(x).sum(),
     "positions": lambda x: x * jnp.arange(len(x)),
     "a NumPy constant": lambda x: x * np.linspace(0, 1, len(x)),
@@ -51,12 +62,74 @@ def test_any_function_gives_each_member_its_own_answer(name):
         assert str(jax.make_jaxpr(lambda g: g.map(lambda x: jnp.cosh(fun(x))))(groups)).count("cosh") == 1
 
 
+def with_jvp(rule):
+    def fun(x):
+        double = jax.custom_jvp(lambda y: 2 * y)
+        double.defjvp(lambda primals, tangents: (double(*primals), rule(*primals, *tangents, len(x))))
+        return double(x)
+
+    return fun
+
+
+def with_vjp(rule):
+    double = jax.custom_vjp(lambda x: 2 * x)
+    double.defvjp(lambda x: (2 * x, None), lambda _, g: (rule(g),))
+    return double
+
+
+RULES = {
+    "a rule that mixes the bins": with_jvp(lambda x, t, n: t - t.mean()),
+    "a rule that closes over the length": with_jvp(lambda x, t, n: t * n),
+    "a rule in a rule": with_jvp(lambda x, t, n: t * with_jvp(lambda x, t, n: t.sum() * x)(x)),
+    "a rule under jit": jax.jit(with_jvp(lambda x, t, n: t[::-1])),
+    "a backward rule that mixes the bins": with_vjp(lambda g: g - g.mean()),
+    "a backward rule that is not linear": with_vjp(lambda g: jnp.clip(g, -1, 1)),
+}
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_custom_derivatives_are_the_loops(name):
+    members, weights = MEMBERS[:3], jnp.arange(1.0, 6.0)
+    groups, fun = jl.tree_group(members, pad=True), RULES[name]
+
+    def grouped(t):
+        return (groups.map(lambda x: fun(x * t)) @ weights).sum()
+
+    def looped(t):
+        return sum(jnp.pad(fun(x * t), (0, 5 - len(x)), "edge") @ weights for x in members)
+
+    found, wanted = (jax.jit(jax.value_and_grad(jax.grad(f)))(0.7) for f in (grouped, looped))
+    np.testing.assert_allclose(found, wanted, rtol=1e-4, atol=1e-4)
+
+
+def test_a_function_is_checked_again_when_what_it_reads_has_changed():
+    groups, special = jl.tree_group(MEMBERS[:2], pad=True), []
+    for wanted in ([2, 5], [-2, 5]):
+        assert groups.map(lambda x: -x if len(x) in special else x)[:, 0].tolist() == wanted
+        special.append(2)
+
+
+def test_what_the_loop_refuses_is_refused():
+    templates = jl.tree_group([{"up": jnp.ones(3), "down": jnp.ones(n)} for n in (3, 1, 2)], pad=True)
+    for weights in (1.0, np.ones(3)):
+        with pytest.raises(TypeError, match=r"member 2, where `\['down'\]` has the shape \(2,\)"):
+            templates.map(lambda m, w: (m["up"] - m["down"]) * w, weights)
+
+    def checked(x):
+        assert len(x) != 3
+        return x
+
+    with pytest.raises(AssertionError, match="calling the function for member 3"):
+        jl.tree_group(MEMBERS, pad=True).map(checked)
+
+
 def test_an_argument_of_the_longest_length():
     groups, weights = jl.tree_group(MEMBERS, pad=True), jnp.arange(5.0)
-    np.testing.assert_allclose(groups.map(jnp.multiply, weights), np.array(edged(MEMBERS)) * weights)
-    with pytest.warns(UserWarning, match="`reduce_sum` does not treat the bins independently") as caught:
-        groups.map(lambda x: x / x.sum() * weights)
+    with pytest.warns(UserWarning, match="true lengths of member 0") as caught:
+        np.testing.assert_allclose(groups.map(jnp.multiply, weights), np.array(edged(MEMBERS)) * weights)
     assert {warning.filename for warning in caught} == {__file__}
+    wanted = edged(x * weights[: len(x)] / len(x) for x in MEMBERS)
+    np.testing.assert_allclose(groups.map(lambda x: x * weights[: len(x)] / len(x)), wanted, rtol=1e-6)
 
 
 def test_the_padding_is_no_parameter():

@@ -1,5 +1,8 @@
 """Sums and products for each segment."""
 
+from typing import NamedTuple
+
+import evermore as evm
 import jax
 import jax.numpy as jnp
 import likelihoods
@@ -163,6 +166,9 @@ def test_a_likelihood_equals_the_loop_and_does_not_grow():
         ({"by": [0, -1]}, ValueError, "-1 for member 1"),
         ({"by": [0.0, 1.0]}, TypeError, "one integer for each member"),
         ({"by": [0, 1], "how": "max"}, ValueError, "'max'"),
+        ({"by": [0, 2], "each": [1.0, 2.0]}, ValueError, "2 entries, but member 1 is in segment 2"),
+        ({"by": [0, 1], "each": {"a": np.ones(2)}}, TypeError, "a tree for each segment"),
+        ({"by": [0, 1], "batch_size": 0}, ValueError, "batch_size"),
         ({"by": [0, 1], "how": ("sum", "prod")}, ValueError, "prefix"),
     ],
 )
@@ -175,4 +181,107 @@ def test_traced_segments_and_unequal_lengths_are_refused():
     with pytest.raises(TypeError, match="by is traced"):
         jax.jit(lambda by: factors([1, 2]).reduce(lambda p: p[...], by=by))(jnp.arange(2))
     with pytest.raises(ValueError, match=r"\(2,\) for member 0.*pad=True"):
-        jl.tree_group([jnp.ones(2), jnp.ones(3)]).reduce(jnp.sin, by=[0, 0])
+        jl.tree_group([jnp.ones(2), jnp.ones(3)]).reduce(jnp.sin, by=[0, 1])
+
+
+@pytest.mark.parametrize("how", ["sum", "prod"])
+def test_only_a_length_of_one_broadcasts_within_a_segment(how):
+    groups = jl.tree_group([jnp.full(n, 2.0) for n in (1, 3, 2, 1)], pad=True)
+    assert groups.reduce(jnp.abs, by=[0, 0, 1, 1], how=how).tolist() == [[4, 4, 4]] * 2
+    with pytest.raises(
+        ValueError, match=r"segment 1: `result` has the shape \(\d,\) for member [12] and .* member [12]"
+    ):
+        groups.reduce(jnp.abs, by=[0, 1, 1, 0], how=how)
+
+
+class Effect(NamedTuple):
+    offset: object
+    scale: object
+
+
+@pytest.mark.parametrize(
+    "result", [Effect, evm.effect.OffsetAndScale, lambda a, b: {"scale": b, "offset": a, "unit": "GeV"}]
+)
+def test_how_names_fields(result):
+    def reduce(how):
+        return factors([2, 3]).reduce(lambda p: {"inner": result(p[...], p[...])}, by=[0, 0], how={"inner": how})
+
+    found = reduce({"scale": "prod", "offset": "sum"})["inner"]
+    assert [leaf.tolist() for leaf in jax.tree.leaves(found) if not isinstance(leaf, str)] == [[5], [6]]
+    with pytest.raises(ValueError, match=r"how names 'scael'.*'offset', 'scale'"):
+        reduce({"scael": "prod", "offset": "sum"})
+    with pytest.raises(ValueError, match="whether to add or multiply the field 'offset'"):
+        reduce({"scale": "prod"})
+
+
+EACH = {
+    "ragged": [np.float32([1, 2]), np.float32([3, 4, 5]), np.float32([6])],
+    "rows": np.arange(1, 7, dtype="f4").reshape(3, 2),
+    "trees": [{"h": jnp.ones(2), "n": 1}, {"h": jnp.full(3, 2.0), "n": 2}, {"h": jnp.full(1, 3.0), "n": 0}],
+    "unlike trees": [{"h": jnp.ones(2), "flip": "no"}, {"h": jnp.arange(3.0), "flip": "yes"}, jnp.ones(2)],
+    "the longest has no member": [np.float32([1, 2]), np.float32([3]), np.float32([6, 7]), np.ones(5, "f4")],
+}
+
+
+@pytest.mark.parametrize("name", EACH)
+@pytest.mark.parametrize("batch_size", [None, 2])
+def test_each_member_gets_its_segments_tree(name, batch_size):
+    def term(value, tree, shift):
+        hist = tree["h"] ** tree.get("n", 1) if isinstance(tree, dict) else tree
+        return value * (hist[::-1] if isinstance(tree, dict) and tree.get("flip") == "yes" else hist) + shift
+
+    groups, by = factors([2, 3, 5, 7]), [1, 0, 1, 2]
+
+    def scaled(t):
+        return jax.tree.map(lambda x: x * t if hasattr(x, "shape") else x, EACH[name])
+
+    def grouped(vector, t):
+        at = groups.with_vector(vector)
+        return at.reduce(lambda p, *rest: term(p[...], *rest), 0.5, by=by, each=scaled(t), batch_size=batch_size)
+
+    def looped(vector, t):
+        rows = [
+            sum((term(vector[i], tree, 0.5) for i in range(4) if by[i] == segment), 0 * term(0, tree, 0))
+            for segment, tree in enumerate(scaled(t))
+        ]
+        return jnp.stack([jnp.pad(row, (0, max(map(len, rows)) - len(row)), "edge") for row in rows])
+
+    np.testing.assert_allclose(grouped(groups.vector, 1), looped(groups.vector, 1), rtol=1e-6)
+    slopes = [jax.jit(jax.jacfwd(fun, (0, 1)))(groups.vector, 1.5) for fun in (grouped, looped)]
+    assert not jl.tree_diff(*slopes, rtol=1e-5)
+
+
+def test_a_template_that_does_not_fit_its_histogram():
+    jes = evm.NormalParameter()
+    groups = jl.tree_group([jes.morphing(jnp.ones(n), jnp.ones(n)) for n in (4, 3, 4)], shared=[jes], pad=True)
+    for lengths, member in [((4, 4, 4), 1), ((4, 3, 3), 2)]:
+        with pytest.raises(TypeError, match=rf"member {member}, where .*`each\[segment\]` has the shape"):
+            groups.reduce(lambda m, hist: m(hist), by=[0, 1, 2], each=[jnp.ones(n) for n in lengths])
+
+
+@pytest.mark.parametrize("how", ["sum", "prod"])
+def test_batch_size_bounds_the_memory(how):
+    groups = jl.tree_group(list(np.linspace(0, 1, 64, dtype="f4")))
+
+    def run(size):
+        def reduce(groups):
+            return groups.reduce(
+                lambda x: jnp.sort(jnp.sin(x * jnp.arange(5000)))[-9], by=[0] * 64, how=how, batch_size=size
+            )
+
+        compiled = jax.jit(reduce).lower(groups).compile()
+        return compiled(groups), compiled.memory_analysis().temp_size_in_bytes
+
+    (whole, large), (batched, small) = run(None), run(4)
+    np.testing.assert_allclose(batched, whole, rtol=1e-5)
+    assert small < large / 4
+
+
+@pytest.mark.parametrize("cls", [likelihoods.NativeModel, likelihoods.HeldModel])
+def test_evermores_effects_give_the_likelihood_of_plain_modules(cls):
+    spec = likelihoods.workspace(channels=3, samples=2, nuisances=4, each=3, symmetric=True)
+    found = []
+    for model in (cls(spec), likelihoods.Model(spec)):
+        nll, groups = likelihoods.grouped(model, constrained=True)
+        found.append((groups.labels, jax.jit(jax.value_and_grad(nll))(groups.vector)))
+    assert not jl.tree_diff(*found, rtol=1e-4, atol=1e-3)

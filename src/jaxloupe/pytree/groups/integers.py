@@ -80,10 +80,10 @@ class _Scalar(NamedTuple):
 
 def compute_alike(
     traced: jaxprs.AnyJaxpr,
-    traced_inputs: Sequence[Hashable],
-    integers: Mapping[Hashable, Any],
+    traced_inputs: Sequence[str],
+    integers: Mapping[str, Any],
     exact: jaxprs.AnyJaxpr,
-    exact_inputs: Sequence[Hashable],
+    exact_inputs: Sequence[str],
 ) -> bool:
     """Whether `traced`, given these integers, is the program `exact` that was traced with them as Python numbers.
 

@@ -40,7 +40,8 @@ def structure_key(value: Any) -> Hashable:
     if is_leaf(value) and not is_traceable(value):
         return id(type(value))
     leaves, treedef = jax.tree.flatten(value)
-    return Fixed(treedef), *((type(leaf), type_of(leaf)) if is_traceable(leaf) else value_key(leaf) for leaf in leaves)
+    keys = [(id(type(leaf)), type_of(leaf)) if is_traceable(leaf) else value_key(leaf) for leaf in leaves]
+    return Fixed(treedef), *keys
 
 
 def traceable_leaves(value: Any) -> dict[int, Any]:

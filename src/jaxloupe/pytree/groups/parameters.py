@@ -122,7 +122,7 @@ class ValueOf(NamedTuple):
     """One of a parameter's arrays."""
 
     parameter: int
-    index: int
+    number: int
 
 
 class Parameters:

@@ -32,7 +32,7 @@ class StateWatch:
         self._before = self._state() if outermost(member, nnx.node_types()) else None
 
     def _state(self) -> dict[tuple[Any, ...], Any]:
-        state = {}
+        state: dict[tuple[Any, ...], Any] = {}
         for keys, node in jax.tree.leaves_with_path(self._member, lambda node: isinstance(node, nnx.node_types())):
             if isinstance(node, nnx.node_types()):
                 state |= {keys + inner: leaf for inner, leaf in jax.tree.leaves_with_path(node) if is_data(leaf)}
