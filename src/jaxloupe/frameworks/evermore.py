@@ -5,9 +5,14 @@ from __future__ import annotations
 import sys
 
 
+def modifier_types() -> tuple[type, ...]:
+    """The class whose `value` is taken from a parameter."""
+    modifier = getattr(sys.modules.get("evermore"), "Modifier", None)
+    return (modifier,) if modifier else ()
+
+
 def is_modifier(node: object) -> bool:
-    """Whether it is the class whose `value` is taken from a parameter."""
-    return isinstance(node, getattr(sys.modules.get("evermore"), "Modifier", ()))
+    return isinstance(node, modifier_types())
 
 
 def is_free_parameter(node: object) -> bool:

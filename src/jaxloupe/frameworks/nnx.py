@@ -7,7 +7,7 @@ import inspect
 import operator
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -20,7 +20,7 @@ from jaxloupe.core.order import post_order
 from jaxloupe.frameworks.axes import AxisChange
 
 _NAMES_OF_AXES = ("out_sharding", "optimizer_sharding")
-_SEARCHES = frozenset(["split", "state", "variables", "update", "pop", "iter_graph", "map", "recursive_map"])
+_SEARCHES = frozenset("Optimizer iter_graph map pop recursive_map split state update variables".split())
 
 
 def api() -> Any:
@@ -78,6 +78,11 @@ def merge_arguments(definition: Any, parts: Any) -> Any:
 
 def walk(module: object) -> Iterator[tuple[tuple[Any, ...], Any]]:
     return api().iter_graph(module, graph=True)
+
+
+def metadata_views(variables: Iterable[Any]) -> list[Mapping[str, Any]]:
+    """Returns the Variables' own dicts, to be read only. `get_metadata` copies each, which takes far longer."""
+    return list(map(operator.attrgetter("_var_metadata"), variables))
 
 
 def with_metadata(variable: Any, metadata: dict[str, Any]) -> Any:
@@ -224,9 +229,10 @@ def running_search() -> tuple[str, int] | None:
     """
     name = None
     for level, frame in enumerate(frames_from(sys._getframe(2)), 2):
-        package = frame.f_globals.get("__name__", "").partition(".")[0]
-        if package == "flax":
-            name = frame.f_code.co_name
-        elif package != "jax":
+        module = frame.f_globals.get("__name__", "")
+        package = module.partition(".")[0]
+        if package == "flax" and name != "Optimizer":
+            name = "Optimizer" if module.endswith(".optimizer") else frame.f_code.co_name
+        elif package not in ("flax", "jax"):
             return (f"nnx.{name}", level) if name in _SEARCHES and package != "jaxloupe" else None
     return None

@@ -16,6 +16,8 @@ from jaxtyping import PyTree
 from jaxloupe import frameworks
 from jaxloupe.frameworks import equinox, linen, nnx
 from jaxloupe.pytree.diff import Difference, Kind, differences
+from jaxloupe.pytree.fields import outermost
+from jaxloupe.pytree.fixed import Fixed
 from jaxloupe.pytree.leaves import LeafError, is_data, is_number, leaf_paths, refuse_foreign_array, same, shortened
 from jaxloupe.pytree.ties import tying_like
 
@@ -113,7 +115,8 @@ class Members:
 
     def _ignore_hint(self, member: int) -> str:
         """Names all the fields at once, so that the next try works."""
-        if self._function != "tree_stack":
+        # What a `Groups` keeps fixed is no field of the user's.
+        if self._function != "tree_stack" or outermost(self.trees[0], (Fixed,)):
             return ""
         static: list[Kind] = ["static"]
         found = [row.path for row in differences(self.trees[0], self.trees[member], static)]

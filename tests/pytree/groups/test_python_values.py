@@ -27,6 +27,9 @@ AS_PYTHON = {
     "a shape": lambda m, c: jnp.ones(m.n).sum() * c**2,
     "a list": lambda m, c: [c, c**2, c**3][m.n],
     "its type": lambda m, c: c**2 if isinstance(m.n, int) else c,
+    "its type, as an index": lambda m, c: c**2 * TABLE[1 if isinstance(m.n, int) else 0] * m.n,
+    "its type, as an axis": lambda m, c: c**2 * TABLE.reshape(5, 8).max(int(isinstance(m.n, int)))[0] * m.n,
+    "its text": lambda m, c: c**2 * {"n1": 5}.get(f"n{m.n}", 1),
     "a negative power of ten": lambda m, c: c**2 * 10**-m.n,
     "a square past 32 bits": lambda m, c: c**2 * (1e-9 * (100_000 * m.n) ** 2),
     "a difference of large numbers": lambda m, c: c**2 * (m.n + 1_700_000_000 - 1.7e9),
@@ -36,6 +39,10 @@ AS_DATA = {
     "a negative index": lambda m, c: TABLE[-1 - m.index] * c**2,
     "an update": lambda m, c: TABLE.at[m.index].set(c) @ TABLE * c,
     "a factor": lambda m, c: (2 * m.index + 1) / 3 * c**2,
+    "a decay": lambda m, c: 0.99 ** (30 * m.index) * c**2,
+    "a row and a column": lambda m, c: (
+        (TABLE.reshape(4, 10)[m.n, m.index] + TABLE.reshape(4, 10)[:, m.index].sum()) * c**2
+    ),
     "a comparison": lambda m, c: jnp.where(m.index > 5, c**2, c),
     "a seed": lambda m, c: jax.random.normal(jax.random.key(m.index)) * c**2,
 }
@@ -72,6 +79,22 @@ def test_ints_outside_modules_and_after_replace(orders):
         assert jax.hessian(lambda c, found=found: found.map(term, c).sum())(0.0) == wanted
 
 
+@pytest.mark.parametrize(
+    ("odd", "fun"),
+    [((51, 52), lambda a, b: 2 ** (a - b)), ((50_000, 50_000), lambda a, b: a * b / 2), ((51, 50), lambda a, b: a + b)],
+)
+def test_arithmetic_among_many_ints_is_pythons(odd, fun):
+    pairs = [(i, i) for i in range(100)] + [(60_000, 60_000 if odd[0] < 100 else 1), (1, 1 if odd[0] < 100 else 60_000)]
+    pairs[50] = odd
+    found = jl.tree_group(pairs).map(lambda pair: jnp.float32(1) * fun(*pair))
+    np.testing.assert_allclose(found, [fun(*pair) for pair in pairs], rtol=1e-6)
+
+
+def test_a_division_by_zero_among_many_ints():
+    with pytest.raises(ZeroDivisionError, match="member 41"):
+        jl.tree_group(list(range(100))).map(lambda n: 6 // (n - 41))
+
+
 def test_a_replaced_int_counts():
     groups = jl.tree_group([{"n": 1}, {"n": 2}])
     assert groups.replace([{"n": jnp.array([3, 4])}]).map(lambda m: len("a" * m["n"])).tolist() == [3, 4]
@@ -85,6 +108,7 @@ def test_a_branch_on_a_float_says_what_to_do():
 class Net(nnx.Module):
     def __init__(self, seed):
         self.rngs, self.norm = nnx.Rngs(seed), nnx.BatchNorm(2, rngs=nnx.Rngs(seed))
+        self.calls = 0
         self.weights = nnx.Param(jnp.ones((2, 2)) * seed)
 
 
@@ -93,6 +117,11 @@ CHANGES = {
     "a draw": (lambda net: net.rngs.normal(()), r"\.rngs\.default\.count"),
     "a draw under nnx.jit": (nnx.jit(lambda net: net.rngs.normal(())), r"\.rngs\.default\.count"),
     "statistics": (lambda net: net.norm(X), r"\.norm\.mean"),
+    "a value that is also returned": (
+        lambda net: net.weights.set_value(X[:2] * net.weights) or net.weights[...],
+        r"\.weights",
+    ),
+    "a Python counter": (lambda net: setattr(net, "calls", net.calls + 1), r"\.calls"),
     "a transposition": (lambda net: net.weights.set_value(net.weights[...].T), r"\.weights"),
     "a new Variable": (lambda net: setattr(net, "seen", nnx.Intermediate(X)), r"\.seen"),
 }
@@ -121,6 +150,7 @@ READERS = {
     "scan": lambda net: nnx.scan(lambda x, w: x * w[...], in_axes=(nnx.Carry, 1), out_axes=nnx.Carry)(X, net.weights),
     "cond": lambda net: nnx.cond(True, lambda n: X @ n.weights[...], lambda n: X, net),
     "grad": lambda net: nnx.grad(lambda w: (X @ w[...]).sum())(net.weights)[...],
+    "a change of mode": lambda net: net.eval() or net.norm(X),
     "inference": lambda net: net.norm(X, use_running_average=True),
 }
 

@@ -9,6 +9,7 @@ import evermore as evm
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 
@@ -156,6 +157,51 @@ def test_a_function_also_ties_the_values_of_what_it_picked(mu):
     assert slopes(groups).tolist() == [1.5 * 13]
 
 
+def test_a_function_leaves_a_template_constant():
+    template = jnp.ones(2)
+    with pytest.warns(jl.UntiedWarning, match="the very array"):
+        groups = jl.tree_group([[evm.Parameter(template)], {"template": template}], shared=is_parameter)
+    assert groups.with_vector([5, 5]).ungroup()[1]["template"].tolist() == [1, 1]
+
+
+def test_a_parameter_that_the_function_reads_directly(mu):
+    groups = jl.tree_group([mu.scale()], shared=[mu]).with_vector([2.0])
+    for run in (
+        lambda: groups.map(lambda m: m(HIST) * mu[...]),
+        lambda: jax.jit(lambda g: g.map(lambda m, p: m(HIST) * p[...], mu))(groups),
+        lambda: groups.reduce(lambda m, p: m(HIST) * p[...], by=[0], each=[mu]),
+    ):
+        with pytest.warns(jl.UntiedWarning, match="reads your own parameter 'mu'"):
+            run()
+    assert groups.map(lambda m, x: m(HIST) * x, groups.values["mu"]).tolist() == [[16, 36]]
+
+
+def test_the_arrays_beside_a_field_called_value_are_metadata():
+    class Bounded(eqx.Module):
+        lower: jax.Array
+        value: jax.Array
+        name: str
+
+    a, b = (Bounded(jnp.array(-x), jnp.array(x), name) for x, name in [(1.0, "a"), (2.0, "b")])
+    groups = jl.tree_group([a, b, a], shared=[a, b])
+    for found in (groups, jl.tree_cast(groups, "float16"), groups.with_values(groups.shared)):
+        assert (found.labels, found.map_shared(lambda p: p.lower * p.value).tolist()) == (("a", "b"), [-1, -4])
+    assert groups.with_vector([5, 6]).map(lambda p: p.lower + p.value).tolist() == [4, 4, 4]
+
+
+def test_members_that_hold_copies_group_again_without_a_warning():
+    stat = evm.staterror.StatErrors(HIST, HIST)
+    groups = jl.tree_group([stat, Holder(stat.parameter)], shared=[stat.parameter]).with_vector([1.0, 2.0])
+    np.testing.assert_allclose(slopes(jl.tree_group(groups.ungroup(), shared=groups.shared)), slopes(groups))
+
+
+def test_a_stack_of_groups_is_not_taken_for_one(mu):
+    toys = jax.vmap(jl.tree_group([mu.scale()], shared=[mu]).with_vector)(jnp.array([[1.0], [2.0]]))
+    with pytest.raises(ValueError, match="under `vmap`"):
+        _ = toys.values
+    assert jax.vmap(lambda groups: groups.values)(toys)["mu"].tolist() == [1, 2]
+
+
 def test_two_parameters_that_hold_one_array(mu):
     twin = evm.Parameter(mu.get_value(), name="twin")
     for members, shared in [
@@ -234,9 +280,10 @@ def test_a_warning_is_short_however_much_is_wrong():
         (evm.filter.is_parameter, "cannot be called with one argument"),
         ({"mu": 1.0}, "`mu` is the number 1.0, which has no identity"),
         ([GLOBAL, Plain(GLOBAL)], r"`shared\[1\]` is a Plain, which is not a pytree"),
+        ([GLOBAL.scale()], r"`shared\[0\]` is a Modifier"),
         ({1, 2}, "set, which has no order"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_wrong_shared_gets_a_short_error(shared, message):
     with pytest.raises(TypeError, match=message) as caught:
@@ -267,6 +314,7 @@ def test_changed_metadata_is_seen_everywhere(mu, jes):
     "tool",
     [
         nnx.split,
+        lambda groups: nnx.Optimizer(nnx.List([nnx.data(groups)]), optax.sgd(0.1), wrt=evm.Parameter),
         evm.transform.wrap,
         evm.loss.get_log_probs,
         lambda groups: evm.sample.sample_from_priors(nnx.Rngs(0), {"model": groups}),
@@ -287,3 +335,13 @@ def test_nnx_may_carry_groups_and_its_tools_apply_to_shared(mu, jes):
     assert jl.trace(lambda fit: fit.groups.vector.sum(), Fit(groups)).cost()
     sampled = evm.sample.sample_from_priors(nnx.Rngs(0), groups.shared)
     assert groups.with_values(sampled).vector.tolist() == [1.5, sampled[1][...]]
+
+
+@pytest.mark.parametrize("is_read", [False, True])
+def test_new_metadata_beside_a_new_value_warns(mu, is_read):
+    groups = jl.tree_group([mu.scale()], shared=[mu])
+    mu[...] = 0.0
+    assert not is_read or groups.shared[0] is not mu
+    mu.set_metadata(frozen=True)
+    with pytest.warns(UserWarning, match="not its new value"):
+        assert groups.shared[0].frozen

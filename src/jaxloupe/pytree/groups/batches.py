@@ -26,6 +26,7 @@ from jaxloupe.pytree.groups.varying import Watch
 from jaxloupe.pytree.members import place
 
 _MAX_SHAPES_SHOWN = 6
+_MAX_INTEGERS_TRIED = 32
 
 
 def batches_of(kinds: Iterable[Inputs], call: MemberCall) -> list[Batch]:
@@ -120,7 +121,10 @@ def _lengths_beside_a_padded_array(padded: Batch, row: int) -> dict[int, int] | 
 def split_by_detail(
     inputs: Inputs, rows: Rows, at: int | None, varying: Collection[Detail], call: MemberCall
 ) -> list[Batch]:
-    """Returns one batch, unless the function needs metadata or Python ints that differ among the members."""
+    """Returns one batch, unless the function needs metadata or Python ints that differ among the members.
+
+    Each step down either parts the rows or takes a detail out of `varying`, so the recursion ends.
+    """
     watch = Watch()
     try:
         batch = traced(inputs, rows, at, varying, call, watch)
@@ -150,12 +154,10 @@ def split_by_detail(
 
 
 def _treats_integers_as_python_does(batch: Batch, at: int | None, call: MemberCall) -> bool:
-    """Tries the members that have the least and the greatest of each int."""
     inputs = batch.inputs
     columns = [detail for detail in batch.varying if isinstance(detail, StackLeaf)]
     others = [detail for detail in batch.varying if detail not in columns]
-    codes = [inputs.codes[column][batch.rows] for column in columns]
-    for row in sorted({batch.rows[find(values)] for values in codes for find in (np.argmin, np.argmax)}):
+    for row in _rows_to_try(batch, columns) if columns else ():
         try:
             exact = traced(inputs, np.array([row]), at, others, call, Watch())
         except Exception:
@@ -166,6 +168,18 @@ def _treats_integers_as_python_does(batch: Batch, at: int | None, call: MemberCa
         if not integers.compute_alike(batch.program, batch.input_names, values, exact.program, exact.input_names):
             return False
     return True
+
+
+def _rows_to_try(batch: Batch, columns: Sequence[StackLeaf]) -> list[int]:
+    """Returns a row for each mix of values or, if there are many, a sample that has the extreme ones."""
+    inputs = batch.inputs
+    codes = np.stack([inputs.codes[column] for column in columns], axis=1)
+    rows = [int(part[0]) for part in parted(batch.rows, codes)]
+    if len(rows) <= _MAX_INTEGERS_TRIED:
+        return rows
+    values = {repr(column): np.array([inputs.integers[column][row] for row in rows]) for column in columns}
+    spread = np.linspace(0, len(rows) - 1, _MAX_INTEGERS_TRIED, dtype=int).tolist()
+    return [rows[i] for i in sorted({*spread, *integers.extreme_rows(batch.program, batch.input_names, values)})]
 
 
 def _is_about_shapes(error: Exception) -> bool:

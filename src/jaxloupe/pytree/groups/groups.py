@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import operator
 import warnings
 import weakref
@@ -33,6 +34,7 @@ from jaxloupe.pytree.groups.replacing import stored_form
 from jaxloupe.pytree.groups.segments import checked_segments
 from jaxloupe.pytree.groups.titles import class_names, titles_of
 from jaxloupe.pytree.groups.tracing import MemberCall
+from jaxloupe.pytree.groups.untied import warn_if_read_directly
 from jaxloupe.pytree.leaves import as_jax, is_array
 from jaxloupe.pytree.members import listed
 from jaxloupe.pytree.skeleton import fleshed_out
@@ -56,7 +58,9 @@ class Groups:
         self, skeletons: tuple[PyTree, ...], vector: Vector | None, grouping: Grouping, originals: Sequence[Any] = ()
     ) -> None:
         self._skeletons, self._vector, self._last_grouping = skeletons, vector, grouping
-        self._live = LiveParameters(originals) if originals else None
+        self._originals = LiveParameters(originals) if originals else None
+        self._copies: LiveParameters | None = None
+        self._values: list[Array] | None = None
 
     @property
     def stacks(self) -> tuple[PyTree, ...]:
@@ -83,12 +87,12 @@ class Groups:
         metadata of an NNX Variable among them, such as a bound, counts from then on. `with_values` changes values.
         """
         parameters = self._parameters
-        if self._live is not None and self._live.are_current():
-            return self._live.nodes
+        for live in (self._copies, self._originals):
+            if live is not None and live.are_current():
+                return live.nodes
         nodes = tuple(parameters.nodes(self.vector))
-        is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(nodes))
-        if not is_traced:  # Tracers must not outlive their trace.
-            self._live = LiveParameters(nodes)
+        if not _holds_tracers(nodes):
+            self._copies = LiveParameters(nodes)
         return nodes
 
     @property
@@ -107,8 +111,15 @@ class Groups:
 
     @property
     def values(self) -> dict[str, Array]:
-        """The value of each parameter, by its name. One that has several arrays has an entry for each."""
-        return self._grouping.names.by_name(self._parameters.nodes(self.vector))
+        """The value of each parameter, by its name. One that has several arrays has an entry for each.
+
+        Under a trace it slices the vector once for each parameter, so there read it once.
+        """
+        names, values = self._grouping.names, self._values
+        if values is None:
+            values = list(names.by_name(self._parameters.nodes(self.vector)).values())
+            self._values = None if _holds_tracers(values) else values
+        return dict(zip(names.spans, values, strict=True))
 
     def with_vector(self, vector: ArrayLike | Sequence[float]) -> Groups:
         """The same groups with their shared parameters at other values. `vector` may be traced."""
@@ -189,6 +200,7 @@ class Groups:
         _check_batch_size(batch_size)
         call = MemberCall(fn, shared, "Groups.map")
         batches = batches_of(self._inputs(), call)
+        warn_if_read_directly(self._last_grouping, batches)
         return results.mapped(batches, self._vector, call, pad=self._grouping.pad, batch_size=batch_size)
 
     def map_shared(self, fn: Callable[..., PyTree], /, *args: Any) -> PyTree:
@@ -211,7 +223,9 @@ class Groups:
             raise ValueError(f"map_shared found no parameters. {_NO_PARAMETERS}")
         grouping, parameters = self._grouping, self._parameters
         call = MemberCall(fn, args, "Groups.map_shared", lambda i: f"the parameter {grouping.names.parameters[i]!r}")
-        return per_parameter.mapped(parameters, self._vector, call)
+        batches = per_parameter.batches_for(parameters, self._vector, call)
+        warn_if_read_directly(grouping, batches)
+        return per_parameter.laid_out(batches, parameters, self._vector, call) if batches else self._vector
 
     def reduce(
         self,
@@ -255,6 +269,7 @@ class Groups:
             kinds = [pairs for inputs in kinds for pairs in trees.paired_with(inputs)]
         call = MemberCall(fn, args, "Groups.reduce")
         batches = batches_of(kinds, call)
+        warn_if_read_directly(self._last_grouping, batches, each)
         return reduced(batches, self._vector, call, segments, how, trees, pad=self._grouping.pad, batch_size=batch_size)
 
     def explain(self) -> Table[Distinction]:
@@ -273,14 +288,33 @@ class Groups:
     @property
     def _grouping(self) -> Grouping:
         """With any change that was made to the metadata of `shared`."""
-        grouping = self._last_grouping
-        if self._live is not None and (changed := self._live.changed_metadata()):
-            self._last_grouping = Grouping(grouping.kinds, grouping.parameters.with_metadata(changed), grouping.pad)
+        for live in (self._copies, self._originals):
+            if live is not None and (changed := live.changed_metadata()):
+                self._take_metadata(live, changed)
         return self._last_grouping
+
+    def _take_metadata(self, live: LiveParameters, changed: Mapping[int, dict[str, Any]]) -> None:
+        grouping = self._last_grouping
+        self._last_grouping = dataclasses.replace(grouping, parameters=grouping.parameters.with_metadata(changed))
+        if live is not self._copies:
+            self._copies = None  # They have the old metadata.
+        for number in filter(live.has_new_value, changed):
+            name = self._last_grouping.names.parameters[number]
+            warnings.warn(
+                f"The groups take the new metadata of {name!r}, but not its new value. Set that with `with_values`.",
+                stacklevel=1,
+            )
 
     @property
     def _parameters(self) -> Parameters:
-        return self._grouping.parameters.held_in(self._vector)
+        parameters = self._grouping.parameters
+        shape = getattr(self._vector, "shape", (parameters.size,))
+        if shape != (parameters.size,):
+            raise ValueError(
+                f"These groups have a vector of the shape {shape}, and not {(parameters.size,)}. If they are a stack"
+                " of several, as `vmap` returns, use them under `vmap` or take one with `tree_take`."
+            )
+        return parameters.held_in(self._vector)
 
     def _copies_of_shared(self) -> list[Any]:
         """They hold the very arrays of `shared`, so that members which hold those can be grouped with it again."""
@@ -335,3 +369,8 @@ _LENT: weakref.WeakValueDictionary[tuple[int, ...], Any] = weakref.WeakValueDict
 def _check_batch_size(batch_size: int | None) -> None:
     if batch_size is not None and operator.index(batch_size) < 1:
         raise ValueError(f"batch_size must be at least 1, not {batch_size}.")
+
+
+def _holds_tracers(tree: PyTree) -> bool:
+    """Then it must not be kept, since tracers must not outlive their trace."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))

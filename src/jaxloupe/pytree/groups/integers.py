@@ -6,6 +6,7 @@ one batch, only where that gives the program that the Python number gives.
 
 from __future__ import annotations
 
+import cmath
 import dataclasses
 import enum
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -19,12 +20,14 @@ from jaxtyping import PyTree
 from jaxloupe._compat import arrays, equations, jaxprs
 from jaxloupe.core import traits
 from jaxloupe.core.grouping import Numbered
+from jaxloupe.core.units import first_few
 from jaxloupe.pytree.groups.classes import value_key
 from jaxloupe.pytree.leaves import is_array
 from jaxloupe.pytree.stack import tree_stack
 
-# Indexing with a traced number takes other operations than with a Python int, and gives the same.
-_MOVES = traits.REARRANGING | {"dynamic_slice", "gather", traits.PROBE}
+_KEEP_VALUES = traits.MARKERS | {"broadcast_in_dim", "convert_element_type", "copy", "reshape", "squeeze", traits.PROBE}
+_CLOSE = 1e-5
+"""Python computes with more digits than JAX may."""
 
 
 def is_integer(leaf: object) -> bool:
@@ -38,7 +41,7 @@ class Integers:
     values: tuple[Any, ...]
 
     def __repr__(self) -> str:
-        return "a Python int or bool"
+        return f"the Python values {first_few(map(repr, self.values), 3)}" if self.values else "a Python int or bool"
 
 
 def with_integer_arrays(stack: PyTree) -> PyTree:
@@ -78,6 +81,57 @@ class _Scalar(NamedTuple):
     value: Any
 
 
+def _follow(
+    body: jaxprs.SubJaxpr,
+    inputs: Sequence[Any],
+    compute: Callable[[JaxprEqn, list[Any]], list[Any]],
+    apply: Callable[[JaxprEqn, list[Any]], list[Any]],
+) -> list[Any]:
+    """Walks a program, with `compute` for the arithmetic among scalars and `apply` for all else."""
+
+    def step(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+        if operands and all(isinstance(operand, _Scalar) for operand in operands) and _gives_scalars(eqn):
+            typed = [np.asarray(x.value).astype(var.aval.dtype) for x, var in zip(operands, eqn.invars, strict=True)]  # type: ignore[attr-defined]
+            with arrays.outside_any_trace():
+                return [_Scalar(np.asarray(result)) for result in compute(eqn, typed)]
+        if eqn.primitive.name in _KEEP_VALUES:
+            return operands[:1]
+        if eqn.primitive.name in traits.PLAIN_CALLS:
+            return _follow(jaxprs.bodies_of(eqn)[0], operands, compute, apply)
+        return apply(eqn, operands)
+
+    def literal(atom: Literal) -> Any:
+        value = jaxprs.data_of(atom.val)
+        return value_key(value) if np.ndim(value) else _Scalar(value)
+
+    return jaxprs.evaluate(body._replace(constants=list(map(value_key, body.constants))), inputs, step, literal)
+
+
+def _gives_scalars(eqn: JaxprEqn) -> bool:
+    types: list[Any] = [var.aval for var in eqn.outvars]
+    is_scalar = all(getattr(aval, "shape", None) == () and isinstance(aval.dtype, np.dtype) for aval in types)
+    return is_scalar and not eqn.effects and eqn.primitive.name in traits.ELEMENTWISE | traits.BOUNDARIES
+
+
+def extreme_rows(program: jaxprs.AnyJaxpr, input_names: Sequence[str], columns: Mapping[str, np.ndarray]) -> set[int]:
+    """Returns the rows in which an int, or a number computed from ints, is least, greatest or nearest to zero.
+
+    An overflow, a negative power or a division by zero shows in one of these.
+    """
+    seen = list(columns.values())
+    count = len(seen[0])
+
+    def compute(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+        results = jax.vmap(lambda *row: equations.run(eqn, row))(*(np.broadcast_to(x, count) for x in operands))
+        seen.extend(map(np.asarray, results))
+        return results
+
+    inputs = [_Scalar(columns[name]) if name in columns else None for name in input_names]
+    _follow(jaxprs.as_body(program), inputs, compute, lambda eqn, _: [None] * len(eqn.outvars))
+    numbers = [values.real.astype(float) for values in seen]
+    return {int(row) for values in numbers for row in (values.argmin(), values.argmax(), np.abs(values).argmin())}
+
+
 def compute_alike(
     traced: jaxprs.AnyJaxpr,
     traced_inputs: Sequence[str],
@@ -89,43 +143,28 @@ def compute_alike(
 
     The arithmetic among the integers is carried out, so an overflow shows. The inputs are given by name.
     """
-    expressions = Numbered()
+    expressions, numbers = Numbered(), list[complex]()
 
     def name_of(value: Any) -> Hashable:
         if not isinstance(value, _Scalar):
             return value
         number = np.asarray(value.value).item()
-        return "number", f"{number:.6g}" if isinstance(number, float) and not number.is_integer() else number
+        tolerance = 0 if isinstance(number, int) else _CLOSE
+        numbers.append(number)
+        return "number", repr(next((complex(n) for n in numbers if cmath.isclose(n, number, rel_tol=tolerance)), None))
 
     def apply(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
-        if operands and all(isinstance(operand, _Scalar) for operand in operands) and _gives_scalars(eqn):
-            with arrays.outside_any_trace():
-                typed = [_typed(operand.value, var.aval) for operand, var in zip(operands, eqn.invars, strict=True)]
-                return [_Scalar(result) for result in equations.run(eqn, typed)]
-        if eqn.primitive.name in _MOVES and operands:
-            return operands[:1]
-        if eqn.primitive.name in traits.PLAIN_CALLS:
-            return results_of(jaxprs.bodies_of(eqn)[0], operands)
-        expression = expressions((eqn.primitive, *map(name_of, operands)))
+        name, params = eqn.primitive.name, eqn.params
+        if name in ("slice", "dynamic_slice", "gather"):  # Indexing takes one or another, by the sort of index.
+            starts = map(_Scalar, params["start_indices"]) if name == "slice" else operands[1:]
+            parts = ["index", operands[0], *(x for x in starts if not isinstance(x, _Scalar) or x.value != 0)]
+        else:
+            settings = map(value_key, params.values()) if name in traits.ONLY_NUMBERS else ()
+            parts = [name, *operands, *settings]
+        expression = expressions(tuple(map(name_of, parts)))
         return [("result", expression, number) for number in range(len(eqn.outvars))]
 
-    def literal(atom: Literal) -> Any:
-        value = jaxprs.data_of(atom.val)
-        return value_key(value) if np.ndim(value) else _Scalar(value)
-
-    def results_of(body: jaxprs.SubJaxpr, inputs: Sequence[Any]) -> list[Any]:
-        return jaxprs.evaluate(body._replace(constants=list(map(value_key, body.constants))), inputs, apply, literal)
-
     given = [_Scalar(integers[name]) if name in integers else name for name in traced_inputs]
-    found, wanted = results_of(jaxprs.as_body(traced), given), results_of(jaxprs.as_body(exact), exact_inputs)
+    found = _follow(jaxprs.as_body(traced), given, equations.run, apply)
+    wanted = _follow(jaxprs.as_body(exact), exact_inputs, equations.run, apply)
     return list(map(name_of, found)) == list(map(name_of, wanted))
-
-
-def _gives_scalars(eqn: JaxprEqn) -> bool:
-    types: list[Any] = [var.aval for var in eqn.outvars]
-    is_scalar = all(getattr(aval, "shape", None) == () and isinstance(aval.dtype, np.dtype) for aval in types)
-    return is_scalar and not eqn.effects and eqn.primitive.name in traits.ELEMENTWISE | traits.BOUNDARIES
-
-
-def _typed(value: Any, aval: Any) -> Any:
-    return np.asarray(value).astype(aval.dtype)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import weakref
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -43,6 +44,8 @@ class Grouping:
     kinds: Sequence[Kind]
     parameters: Parameters
     pad: bool
+    start_values: Mapping[int, tuple[weakref.ref[Any], int]] = dataclasses.field(default_factory=dict)
+    """By their ids, the arrays that the user's parameters had, each with its parameter's number."""
 
     @functools.cached_property
     def count(self) -> int:
@@ -51,6 +54,11 @@ class Grouping:
     @functools.cached_property
     def names(self) -> VectorNames:
         return VectorNames(self.parameters)
+
+    def started_from(self, array: object) -> int | None:
+        """Returns the number of the parameter whose value was this very array."""
+        reference, number = self.start_values.get(id(array), (None, None))
+        return number if reference is not None and reference() is array else None
 
     def holders(self, place: int) -> tuple[int, list[int]]:
         """The number of the parameter at this place of the vector, and the positions of the members that hold it."""

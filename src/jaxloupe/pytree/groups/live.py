@@ -18,16 +18,21 @@ class LiveParameters:
         self._leaves = jax.tree.leaves(self.nodes)
         self._variables = {number: node for number, node in enumerate(nodes) if nnx.is_variable(node)}
         self._metadata = [variable.get_metadata() for variable in self._variables.values()]
+        self._values = {number: variable.get_raw_value() for number, variable in self._variables.items()}
         self._others = [node for number, node in enumerate(nodes) if number not in self._variables]
         self._structure = jax.tree.structure(self._others)
 
     def changed_metadata(self) -> dict[int, dict[str, Any]]:
         """Returns the metadata of the Variables whose metadata was changed since the last call, by their numbers."""
-        before, self._metadata = self._metadata, [variable.get_metadata() for variable in self._variables.values()]
-        if _equal(before, self._metadata):  # This runs whenever the groups pass into a jitted function.
+        # This runs whenever the groups pass into a jitted function, so the usual case copies nothing.
+        if _equal(self._metadata, nnx.metadata_views(self._variables.values())):
             return {}
+        before, self._metadata = self._metadata, [variable.get_metadata() for variable in self._variables.values()]
         triples = zip(self._variables, before, self._metadata, strict=True)
         return {number: new for number, old, new in triples if not same(old, new)}
+
+    def has_new_value(self, number: int) -> bool:
+        return self._variables[number].get_raw_value() is not self._values[number]
 
     def are_current(self) -> bool:
         """Whether they still have the values that the groups have, and all but Variables their static fields too."""

@@ -107,7 +107,7 @@ class VectorNames:
         for name, parameter, node in zip(self.parameters, each, nodes, strict=True):
             if is_leaf(node) and not is_array(node):
                 raise TypeError(f"with_values takes numbers in a dict by name, but got {describe(node)} in a list.")
-            other = Parameter(node)
+            other = parameter.of(node)
             if other.value_paths != parameter.value_paths or _declared_name(other) != _declared_name(parameter):
                 found = f"{other.type_name} {_declared_name(other)!r}" if _declared_name(other) else other.type_name
                 raise ValueError(f"with_values needs parameters like `shared`, in order, but got {found} for {name!r}.")

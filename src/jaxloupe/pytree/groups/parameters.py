@@ -18,7 +18,7 @@ from jaxloupe.core.grouping import Numbered
 from jaxloupe.frameworks import nnx
 from jaxloupe.pytree import device, host
 from jaxloupe.pytree.edges import Lengths, clamped
-from jaxloupe.pytree.fields import fields, is_leaf, with_fields
+from jaxloupe.pytree.fields import fields, is_leaf, name_of, with_fields
 from jaxloupe.pytree.fixed import Fixed
 from jaxloupe.pytree.groups.classes import Rows, value_key
 from jaxloupe.pytree.leaves import (
@@ -48,7 +48,8 @@ def is_float(leaf: Any) -> bool:
 class Parameter:
     """All of one node but its values. Those are its floating arrays or, if it has none, its Python floats."""
 
-    def __init__(self, node: Any) -> None:
+    def __init__(self, node: Any, value_field_alone: bool = False) -> None:
+        """With `value_field_alone`, any array outside the field `value` is metadata."""
         if is_leaf(node) and not is_array(node):
             raise TypeError(
                 f"shared picked {describe(node)}, which has no identity to tie by. Pick the nodes or the arrays"
@@ -60,7 +61,13 @@ class Parameter:
         self.type_name = "Array" if is_array(node) else type(node).__name__
         self.is_variable = nnx.is_variable(node)
         self._places = [place for place, leaf in enumerate(leaves) if is_value(leaf)]
-        self._others = [None if is_value(leaf) else leaf for leaf in leaves]
+        self._value_field_alone = value_field_alone
+        if value_field_alone:
+            paths = [keys for keys, _ in jax.tree.leaves_with_path(node)]
+            self._places = [place for place in self._places if name_of(paths[place][0]) == "value"]
+        self._others = list(leaves)
+        for place in self._places:
+            self._others[place] = None
         self.types = [type_of(leaves[place]) for place in self._places]
         try:
             for leaf in self._others:
@@ -73,11 +80,13 @@ class Parameter:
 
         named = {} if is_leaf(node) else fields(node)
         children = {id(child) for child in jax.tree.leaves(node, lambda inner: inner is not node)}
-        self.metadata = {
-            name: value
+        with_values = [
+            name
             for name, value in named.items()
-            if not (id(value) in children and any(map(is_value, jax.tree.leaves(value))))
-        }
+            if id(value) in children and any(map(is_value, jax.tree.leaves(value)))
+        ]
+        value_fields = ["value"] if value_field_alone else with_values
+        self.metadata = {name: value for name, value in named.items() if name not in value_fields}
         self.children = {name for name, value in self.metadata.items() if id(value) in children}
         """The names of the metadata that is not static."""
 
@@ -90,6 +99,10 @@ class Parameter:
         if dtype is not None:
             return [jax.ShapeDtypeStruct(value.shape, dtype) for value in self.types]
         return [jax.ShapeDtypeStruct(value.shape, value.dtype, weak_type=value.weak) for value in self.types]
+
+    def of(self, node: Any) -> Parameter:
+        """Returns the description of another node, whose values are found by the same rule."""
+        return Parameter(node, self._value_field_alone)
 
     def values_of(self, node: Any) -> list[Any]:
         leaves = jax.tree.leaves(node)
@@ -111,7 +124,7 @@ class Parameter:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The structure of an Equinox module does not survive pickling, though the module does."""
-        return Parameter, (self.node(self.abstract_values()),)
+        return Parameter, (self.node(self.abstract_values()), self._value_field_alone)
 
     @property
     def key(self) -> Hashable:
@@ -153,7 +166,7 @@ class Parameters:
         dtype = getattr(vector, "dtype", self._dtype)
         if dtype == self._dtype or not jnp.issubdtype(dtype, jnp.inexact):
             return self
-        cast = [Parameter(parameter.node(parameter.abstract_values(dtype))) for parameter in self.each]
+        cast = [parameter.of(parameter.node(parameter.abstract_values(dtype))) for parameter in self.each]
         return Parameters(cast, self.paths, self.held_values)
 
     def with_metadata(self, changed: Mapping[int, dict[str, Any]]) -> Parameters:

@@ -31,16 +31,13 @@ _kinds = weakref.WeakKeyDictionary[Parameters, list[Kind]]()
 """A fit traces several times, and sorting thousands of parameters takes longer than tracing for them."""
 
 
-def mapped(parameters: Parameters, vector: Vector, call: MemberCall) -> PyTree:
+def batches_for(parameters: Parameters, vector: Vector, call: MemberCall) -> list[Batch]:
     batches = []
     for inputs in _as_members(parameters, vector):
         example = parameters.each[inputs.kind.positions[0]]
         if example.types:
             batches += batches_of([inputs], call._replace(fn=_for_each_element(call.fn, example)))
-    if not batches:
-        return vector
-    results.check_alike(batches, call)
-    return _laid_out(batches, parameters, vector)
+    return batches
 
 
 def _as_members(parameters: Parameters, vector: Vector) -> list[Inputs]:
@@ -89,7 +86,9 @@ def _broadcast(value: Any, shape: tuple[int, ...]) -> Shaped[Array, "..."]:
     return jnp.broadcast_to(jnp.asarray(value), shape)
 
 
-def _laid_out(batches: Sequence[Batch], parameters: Parameters, vector: Vector) -> PyTree:
+def laid_out(batches: Sequence[Batch], parameters: Parameters, vector: Vector, call: MemberCall) -> PyTree:
+    """Runs the batches, and returns each array of their result in the vector's order."""
+    results.check_alike(batches, call)
     sizes = [sum(math.prod(value.shape) for value in parameter.types) for parameter in parameters.each]
     found = run([BatchJob(batch, batch.rows) for batch in batches], vector)
     vectors = []

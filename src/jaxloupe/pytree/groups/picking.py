@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Set, ValuesView
 from typing import Any
 
@@ -10,8 +11,9 @@ import jax
 from jaxtyping import PyTree
 
 from jaxloupe import frameworks
-from jaxloupe.frameworks import nnx
-from jaxloupe.pytree.fields import is_leaf, one_level
+from jaxloupe._compat.arrays import concrete_type
+from jaxloupe.frameworks import evermore, nnx
+from jaxloupe.pytree.fields import fields, is_leaf, one_level, outermost
 from jaxloupe.pytree.groups.names import VectorNames, path_text
 from jaxloupe.pytree.groups.parameters import Parameter, Parameters, ValueOf, is_float, is_float_array
 from jaxloupe.pytree.leaves import describe, is_data
@@ -54,12 +56,22 @@ class Ties:
     def is_parameter_or_value(self, node: object) -> bool:
         return id(node) in self._numbers or id(node) in self._values
 
+    def is_tied_by_value(self, variable: Any) -> bool:
+        """Whether a Variable that is not in `shared`, such as a copy of one, holds the value of one that is."""
+        return not self.is_by_predicate and id(variable.get_raw_value()) in self._values
+
     def number_of(self, node: object) -> int:
         """Returns the number of the parameter that `node` is, or is a value of."""
         return self._numbers[id(node)] if id(node) in self._numbers else self._values[id(node)][0].parameter
 
+    def start_values(self) -> dict[int, tuple[weakref.ref[Any], int]]:
+        pairs = enumerate(zip(self._each, self.nodes, strict=True))
+        values = [(value, number) for number, (each, node) in pairs for value in each.values_of(node)]
+        return {id(value): (weakref.ref(value), number) for value, number in values if type(value) is concrete_type()}
+
     def _add(self, node: Any, path: str) -> None:
-        parameter, number = Parameter(node), len(self.nodes)
+        number = len(self.nodes)
+        parameter = Parameter(node, value_field_alone=not self.is_by_predicate and _has_value_field(node))
         self.nodes.append(node)
         self._paths.append(path)
         self._each.append(parameter)
@@ -88,11 +100,15 @@ class Ties:
                     if type(slot) is Slot and id(skeleton.parameters[slot.number]) not in self._numbers:
                         self._add(skeleton.parameters[slot.number], path_text("members", (position, *keys)))
         _check_innermost(self.nodes, skeletons, predicate)
-        # Beside a parameter, a bare array may as well be the template that the parameter started from.
-        return [
-            skeleton if skeleton.parameters else Skeleton(member, self.is_parameter_or_value, ignore)
-            for member, skeleton in zip(members, skeletons, strict=True)
-        ]
+        return [self._with_modifiers_tied(*pair, ignore) for pair in zip(members, skeletons, strict=True)]
+
+    def _with_modifiers_tied(self, member: PyTree, skeleton: Skeleton, ignore: Collection[str]) -> Skeleton:
+        """A function picks objects. Any other bare array may as well be the template that a parameter started from."""
+        modifiers = outermost(skeleton.tree, evermore.modifier_types())
+        values = {id(modifier.value) for modifier in modifiers if id(modifier.value) in self._values}
+        if not values:
+            return skeleton
+        return Skeleton(member, lambda node: id(node) in self._numbers or id(node) in values, ignore)
 
     def _holding(self, node: Any, held_values: dict[ValueOf, int]) -> int:
         if id(node) in self._numbers:
@@ -140,6 +156,9 @@ def _parameters_in(node: Any, keys: KeyPath, in_module: bool = False) -> Iterato
     elif variables := _variables_of_module(node):  # The bare arrays beside them are its constants.
         for inner_keys, variable in variables:
             yield from _parameters_in(variable, (*keys, *inner_keys))
+    elif evermore.is_modifier(node):
+        path = path_text("shared", keys)
+        raise TypeError(f"`{path}` is a Modifier. shared takes the parameters that the modifiers were made from.")
     elif is_float_array(node) or _wraps_one_value(node):
         yield keys, node
     elif not is_leaf(node):
@@ -163,12 +182,21 @@ def _wraps_one_value(node: Any) -> bool:
     """Whether it is a node such as `Param(value, name="mu", lower=0.0)`."""
     if is_leaf(node) or isinstance(node, Mapping | Sequence):
         return False
+    if _has_value_field(node):
+        return True
     children = [child for _, child in one_level(node)[0]]
     arrays = list(filter(is_float_array, jax.tree.leaves(node)))
     if arrays:
         return len(arrays) == 1 and any(child is arrays[0] for child in children)
     # The floats of a layer that has no arrays, such as a dropout, are settings.
     return any(map(is_float, children)) and not callable(node)
+
+
+def _has_value_field(node: Any) -> bool:
+    """Then its other arrays are such things as bounds."""
+    if is_leaf(node) or isinstance(node, Mapping | Sequence) or outermost(node, nnx.variable_types()):
+        return False
+    return is_float_array(fields(node).get("value"))
 
 
 def _refuse_if_hidden(leaf: Any, path: str) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -79,10 +80,11 @@ def tree_group(
         slots = np.array([ties.held[i] for i in positions], np.int32)
         stacks.append(stack)
         kinds.append(Kind(np.array(positions, np.int32), slots, lengths, [skeletons[i].labels for i in positions]))
-    grouping = Grouping(kinds, parameters, bool(pad))
+    grouping = Grouping(kinds, parameters, bool(pad), ties.start_values())
 
     if shared is not None and (message := untied_message(ties, members, grouping, stacks)):
         warnings.warn(message, UntiedWarning, stacklevel=2)
-    warn_if_untied(given, [skeleton.variables for skeleton in skeletons], "tree_group")
+    untied = [list(itertools.filterfalse(ties.is_tied_by_value, skeleton.variables)) for skeleton in skeletons]
+    warn_if_untied(given, untied, "tree_group")
     vector = parameters.vector_of(ties.nodes) if ties.nodes else None
     return Groups(fixed(tuple(stacks)), vector, grouping, ties.nodes)

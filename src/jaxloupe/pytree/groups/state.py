@@ -7,14 +7,18 @@ from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import JaxprEqn
+from jax.tree_util import GetAttrKey
 from jaxtyping import PyTree
 
 from jaxloupe._compat import jaxprs
 from jaxloupe.core import traits
 from jaxloupe.frameworks import nnx
-from jaxloupe.pytree.fields import outermost
+from jaxloupe.pytree.fields import is_leaf, one_level
+from jaxloupe.pytree.groups.varying import VaryingNumber
 from jaxloupe.pytree.leaves import is_data, is_number, same
 from jaxloupe.pytree.members import place
+
+KeyPath = tuple[Any, ...]
 
 _KEEP_VALUES = traits.MARKERS | {"copy", "stop_gradient", traits.PROBE}
 
@@ -29,27 +33,36 @@ class Write(NamedTuple):
 class StateWatch:
     def __init__(self, member: PyTree) -> None:
         self._member = member
-        self._before = self._state() if outermost(member, nnx.node_types()) else None
-
-    def _state(self) -> dict[tuple[Any, ...], Any]:
-        state: dict[tuple[Any, ...], Any] = {}
-        for keys, node in jax.tree.leaves_with_path(self._member, lambda node: isinstance(node, nnx.node_types())):
-            if isinstance(node, nnx.node_types()):
-                state |= {keys + inner: leaf for inner, leaf in jax.tree.leaves_with_path(node) if is_data(leaf)}
-        return state
+        self._before = _state_of(member)
 
     def writes(self, result: PyTree) -> list[Write]:
-        """Returns what was written since the watch began, unless the result holds it, and so nothing is lost."""
-        if self._before is None:
-            return []
-        returned = set(map(id, jax.tree.leaves(result)))
-        found = []
-        for keys, after in self._state().items():
-            before = self._before.get(keys)
-            is_kept = after is before or (is_number(after) and is_number(before) and same(after, before))
-            if not is_kept and id(after) not in returned:
-                found.append(Write(jax.tree_util.keystr(keys), before, after))
-        return found
+        """Returns what was written since the watch began, unless an NNX object in the result keeps it."""
+        state = _state_of(self._member)
+        changed = [keys for keys, after in state.items() if not _is_same(self._before.get(keys), after)]
+        returned = set(map(id, _state_of(result).values())) if changed else set()
+        lost = [keys for keys in changed if id(state[keys]) not in returned]
+        # A static number that is new is a cache, such as of a size.
+        lost = [keys for keys in lost if keys in self._before or not is_number(state[keys])]
+        return [Write(jax.tree_util.keystr(keys), self._before.get(keys), state[keys]) for keys in lost]
+
+
+def _state_of(tree: PyTree, keys: KeyPath = (), is_inside: bool = False) -> dict[KeyPath, Any]:
+    """Returns the arrays and numbers in NNX objects, static ones too. A bool is a mode, such as `eval` sets."""
+    if is_leaf(tree):
+        return {keys: tree} if is_inside and is_data(tree) else {}
+    state: dict[KeyPath, Any] = {}
+    if issubclass(type(tree), nnx.node_types()):
+        is_inside = True
+        attributes = getattr(tree, "__dict__", {}).items()
+        state = {(*keys, GetAttrKey(name)): value for name, value in attributes if type(value) in (int, float)}
+    if type(tree) is not VaryingNumber:
+        for key, child in one_level(tree)[0]:
+            state |= _state_of(child, (*keys, key), is_inside)
+    return state
+
+
+def _is_same(before: Any, after: Any) -> bool:
+    return after is before or (is_number(after) and is_number(before) and same(after, before))
 
 
 def check_unchanged(program: jaxprs.AnyJaxpr, paths: Sequence[str], function: str) -> None:

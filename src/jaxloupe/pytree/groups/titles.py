@@ -32,7 +32,7 @@ def titles_of(grouping: Grouping, stacks: Sequence[PyTree]) -> list[str]:
     for numbers in grouped(range(len(titles)), titles.__getitem__).values():
         if len(numbers) == 1:
             continue
-        features = {number: dict.fromkeys(_features(stacks[number])) for number in numbers}
+        features = {n: dict.fromkeys([*_features(stacks[n]), *_parameter_features(grouping, n)]) for n in numbers}
         common = set.intersection(*map(set, features.values()))
         for number in numbers:
             telling = [feature for feature in features[number] if feature not in common]
@@ -55,6 +55,12 @@ def _features(node: Any) -> Iterator[str]:
         yield from _features(child)
     for value in frameworks.attributes(node).values():
         yield from _leaf_features(value)
+
+
+def _parameter_features(grouping: Grouping, kind: int) -> Iterator[str]:
+    for number in grouping.kinds[kind].parameters[0]:
+        if any(value.shape for value in grouping.parameters.held[number].types):
+            yield "array parameter"
 
 
 def _leaf_features(leaf: Any) -> Iterator[str]:

@@ -4,21 +4,26 @@ from __future__ import annotations
 
 import itertools
 import types
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+from jax.extend.core import Literal
 from jaxtyping import PyTree
 
 from jaxloupe import frameworks
+from jaxloupe._compat import jaxprs
 from jaxloupe.core.functions import closure_of, defaults_of, globals_read_by
 from jaxloupe.core.units import first_few
+from jaxloupe.errors import UntiedWarning
 from jaxloupe.frameworks import evermore
 from jaxloupe.pytree.fields import is_leaf, one_level
 from jaxloupe.pytree.groups.kinds import Grouping
 from jaxloupe.pytree.groups.picking import Ties
 from jaxloupe.pytree.groups.sorter import FlatTree
 from jaxloupe.pytree.groups.titles import titles_of
+from jaxloupe.pytree.groups.tracing import Batch
 from jaxloupe.pytree.leaves import is_data
 from jaxloupe.pytree.members import place
 from jaxloupe.pytree.skeleton import Placeholder
@@ -85,7 +90,7 @@ class _Search:
             return
         if evermore.is_modifier(node) and is_data(node.value):
             yield f"{place(path + '.value')} is not the value of a shared parameter"
-        if evermore.is_free_parameter(node) and not self._ties.is_by_predicate:
+        if evermore.is_free_parameter(node) and is_data(node.get_raw_value()) and not self._ties.is_by_predicate:
             yield f"{place(path)} is a parameter that is not in `shared`"
         children = one_level(node)[0]
         visible = {id(child) for _, child in children}
@@ -129,3 +134,25 @@ def _values_beside_parameters(ties: Ties, members: Sequence[FlatTree], names: Se
             where, name = place(jax.tree_util.keystr(path)), names[ties.number_of(leaf)]
             return [f"In member {position}, {where} is the very array of the parameter {name!r}, and stays constant."]
     return []
+
+
+def warn_if_read_directly(grouping: Grouping, batches: Sequence[Batch], each: PyTree = None) -> None:
+    """Warns if the function gets one of the user's own parameters, whose value the vector does not change."""
+    if not grouping.start_values:
+        return
+    constants = jax.tree.leaves(each)
+    for body in (body for batch in batches for body in jaxprs.nested(batch.program)):
+        atoms = [*body.jaxpr.outvars, *(atom for eqn in body.jaxpr.eqns for atom in eqn.invars)]
+        constants += body.constants
+        constants += [atom.val for atom in atoms if isinstance(atom, Literal)]
+    for number in map(grouping.started_from, constants):
+        if number is not None:
+            name = grouping.names.parameters[number]
+            warnings.warn(
+                f"The function reads your own parameter {name!r} from outside the members, and that stays constant"
+                f" whatever the vector is. Use `groups.with_vector(vector).values[{name!r}]`, or a copy of the array"
+                " if the constant is meant.",
+                UntiedWarning,
+                stacklevel=3,
+            )
+            return
