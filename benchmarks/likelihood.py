@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 import likelihoods
 import numpy as np
+import optax
 import pyhf
 from timing import Report, cold_seconds, seconds
 
 import jaxloupe as jl
 
-ROUNDS, TOYS, NEWTON_STEPS = 5, 1000, 20
+ROUNDS, TOYS, ADAM_STEPS = 5, 1000, 300
 CASES = "building and first gradient", "repeat gradient", "first Hessian", "repeat Hessian"
 
 
@@ -118,11 +119,12 @@ def growth_with_parameters(report):
 
 
 def toy_fits(report):
-    """Both sides take the same damped Newton steps under `vmap`, with a Gaussian constraint on every parameter."""
+    """Both sides take the same steps of Adam under `vmap`, with a Gaussian constraint on every parameter."""
     spec = likelihoods.workspace(4, 3, nuisances=12, each=6, bins=(3, 8), symmetric=True)
     model, peer = likelihoods.NativeModel(spec), pyhf_model(spec)
     observed, is_bin = jl.tree_pad_stack(model.observed)
     toys = jnp.asarray(np.random.default_rng(0).poisson(observed, (TOYS, *observed.shape)), float)
+    adam = optax.adam(optax.cosine_decay_schedule(0.05, ADAM_STEPS))
 
     def fitter(nll, names):
         centre = np.array([0.0 if name.startswith("sys") else 1.0 for name in names])
@@ -132,11 +134,12 @@ def toy_fits(report):
             def loss(vector):
                 return nll(vector, counts) + jnp.sum(((vector - centre) / width) ** 2) / 2
 
-            def step(_, vector):
-                curvature = jax.hessian(loss)(vector) + np.diag(2 / width**2)
-                return vector - jnp.linalg.solve(curvature, jax.grad(loss)(vector))
+            def step(_, carry):
+                updates, state = adam.update(jax.grad(loss)(carry[0]), carry[1])
+                return carry[0] + updates, state
 
-            return jax.lax.fori_loop(0, NEWTON_STEPS, step, centre)[names.index("strength0")]
+            start = jnp.asarray(centre + 0.01)  # Off 0, where pyhf's interpolation switches its branch.
+            return jax.lax.fori_loop(0, ADAM_STEPS, step, (start, adam.init(start)))[0][names.index("strength0")]
 
         return jax.jit(jax.vmap(fit))
 
@@ -146,7 +149,7 @@ def toy_fits(report):
     nll, groups = likelihoods.grouped(model)
     fits = fitter(nll, groups.labels), fitter(peer_nll, peer.config.par_names)
     first = np.median([[cold_seconds(fit, toys) for fit in fits] for _ in range(ROUNDS)], axis=0)
-    np.testing.assert_allclose(*(fit(toys) for fit in fits), rtol=1e-6)
+    np.testing.assert_allclose(*(fit(toys) for fit in fits), atol=1e-4)
     repeat = np.median([[seconds(fit, toys) for fit in fits] for _ in range(ROUNDS)], axis=0)
     for case, (a, b) in (("first", first), ("repeat", repeat)):
         name = f"{TOYS:,} toy fits of {len(groups.vector)} values against pyhf, {case}"
