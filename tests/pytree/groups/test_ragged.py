@@ -125,9 +125,8 @@ def test_what_the_loop_refuses_is_refused():
 
 def test_an_argument_of_the_longest_length():
     groups, weights = jl.tree_group(MEMBERS, pad=True), jnp.arange(5.0)
-    with pytest.warns(UserWarning, match="true lengths of member 0") as caught:
-        np.testing.assert_allclose(groups.map(jnp.multiply, weights), np.array(edged(MEMBERS)) * weights)
-    assert {warning.filename for warning in caught} == {__file__}
+    with pytest.raises(TypeError, match=r"member 0, where the root has the shape \(2,\)"):
+        groups.map(jnp.multiply, weights)
     wanted = edged(x * weights[: len(x)] / len(x) for x in MEMBERS)
     np.testing.assert_allclose(groups.map(lambda x: x * weights[: len(x)] / len(x)), wanted, rtol=1e-6)
 

@@ -7,7 +7,6 @@ programs agree in the end are joined again.
 from __future__ import annotations
 
 import dataclasses
-import warnings
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 
 import jax
@@ -34,15 +33,6 @@ def batches_of(kinds: Iterable[Inputs], call: MemberCall) -> list[Batch]:
     for inputs in kinds:
         found = [batch for rows in parted(inputs.rows, inputs.marks()) for batch in split_by_length(inputs, rows, call)]
         batches += found if len(found) == 1 else [_joined(same[0], same) for same in grouped(found, _key).values()]
-    doubted = [batch.doubted for batch in batches if batch.doubted is not None]
-    if doubted:
-        warnings.warn(
-            f"The function does not fit the true lengths of {call.subject(min(doubted))}, so a plain loop would fail."
-            " It fits the padded member, because it reads another array of the longest length, and so runs on that."
-            " There `len(x)` and `x.sum()` count the padding. Give each segment its own array with `reduce(each=...)`,"
-            " or cut the array with `array[:len(x)]`.",
-            stacklevel=3,
-        )
     return batches
 
 
@@ -56,7 +46,6 @@ def _joined(batch: Batch, served: Sequence[Batch]) -> Batch:
         batch,
         rows=np.sort(np.concatenate([other.rows for other in served])),
         true_shapes=[shapes for other in served for shapes in other.true_shapes],
-        doubted=min((other.doubted for other in served if other.doubted is not None), default=None),
     )
 
 
@@ -88,34 +77,10 @@ def split_by_length(inputs: Inputs, rows: Rows, call: MemberCall) -> Iterator[Ba
 
 
 def _at_true_lengths(padded: Batch, rows: Rows, call: MemberCall) -> list[Batch]:
-    inputs, shapes = padded.inputs, padded.true_shapes[0].shapes
+    inputs = padded.inputs
     if all(inputs.type_of(source, rows[0]) == padded.types[source] for source in inputs.ragged):
-        return [dataclasses.replace(padded, rows=rows, true_shapes=[TrueShapes(rows, shapes)])]
-    try:
-        return split_by_detail(inputs, rows, rows[0], padded.varying, call)
-    except (TypeError, ValueError) as error:
-        lengths = _lengths_beside_a_padded_array(padded, rows[0])
-        if lengths is None or not _is_about_shapes(error):
-            raise
-    shapes = [tuple(lengths.get(size, size) for size in shape) for shape in shapes]
-    doubted = int(inputs.kind.positions[rows[0]])
-    return [dataclasses.replace(padded, rows=rows, true_shapes=[TrueShapes(rows, shapes)], doubted=doubted)]
-
-
-def _lengths_beside_a_padded_array(padded: Batch, row: int) -> dict[int, int] | None:
-    """Returns the member's length for each padded one, if the function reads another array that the user has padded.
-
-    It is None if there is no such array, or if the member's own arrays disagree in length.
-    """
-    lengths: dict[int, int] = {}
-    for source in padded.inputs.arrays:
-        for longest, true in zip(padded.types[source].shape, padded.inputs.type_of(source, row).shape, strict=True):
-            if lengths.get(longest, 1) == 1:
-                lengths[longest] = true
-            elif true not in (1, lengths[longest]):
-                return None
-    sizes = {size for body in jaxprs.nested(padded.program) for var in body.jaxpr.constvars for size in var.aval.shape}  # type: ignore[attr-defined]
-    return lengths if any(lengths.get(size, size) != size for size in sizes) else None
+        return [dataclasses.replace(padded, rows=rows, true_shapes=[TrueShapes(rows, padded.true_shapes[0].shapes)])]
+    return split_by_detail(inputs, rows, rows[0], padded.varying, call)
 
 
 def split_by_detail(
@@ -182,14 +147,10 @@ def _rows_to_try(batch: Batch, columns: Sequence[StackLeaf]) -> list[int]:
     return [rows[i] for i in sorted({*spread, *integers.extreme_rows(batch.program, batch.input_names, values)})]
 
 
-def _is_about_shapes(error: Exception) -> bool:
-    return type(error) in (TypeError, ValueError) and any(word in str(error) for word in ("shape", "broadcast"))
-
-
 def _name_the_member(error: Exception, inputs: Inputs, row: int, at: int | None, call: MemberCall) -> None:
     """Raises a mismatch of shapes anew, with the member's shapes. Any other error gets a note."""
     subject = call.subject(int(inputs.kind.positions[row]))
-    if _is_about_shapes(error):
+    if type(error) in (TypeError, ValueError) and any(word in str(error) for word in ("shape", "broadcast")):
         shapes = {inputs.path_of(source): inputs.type_of(source, at).shape for source in inputs.arrays}
         texts = [f"{place(path)} has the shape {shape}" for path, shape in shapes.items() if shape]
         where = f", where {first_few(texts, _MAX_SHAPES_SHOWN)}" if texts else ""

@@ -54,8 +54,6 @@ class Batch:
     treedef: Any
     """Of the result. What is not an array is static in it."""
     true_shapes: Sequence[TrueShapes]
-    doubted: int | None = None
-    """The position of a member on which the function runs only padded."""
 
     @property
     def positions(self) -> Rows:
