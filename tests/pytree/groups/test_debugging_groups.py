@@ -127,3 +127,24 @@ def test_explain_advises_shared_for_bounds_and_flags(cls, difference):
     text = str(jl.tree_group([[cls(jnp.ones(()))], [cls(jnp.ones(()), **difference)]]).explain())
     assert "`shared=`" in text
     assert "ignore=" not in text
+
+
+@pytest.mark.parametrize("count", [9, 40])
+def test_a_pin_names_the_member_that_parts_from_a_common_number(tmp_path, count):
+    class Scale(eqx.Module):
+        kappa: float
+
+    def program(odd):
+        groups = jl.tree_group([Scale(odd if i == 7 else 1.1) for i in range(count)])
+        return jl.trace(lambda x: groups.map(lambda member: member.kappa**x), 0.5)
+
+    jl.assert_pinned(program(1.1), tmp_path / "model.pin", update=True)
+    with pytest.raises(AssertionError, match=r"`\.kappa` of member 7 now differs from the others"):
+        jl.assert_pinned(program(1.2), tmp_path / "model.pin")
+
+
+def test_a_reduction_leaks_no_tracer():
+    groups, nll = model(4)
+    with jax.checking_leaks():
+        found = jax.jit(jax.grad(nll))(groups.vector)
+    np.testing.assert_allclose(found, jax.grad(nll)(groups.vector), rtol=1e-5)

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 from jaxloupe._compat import jaxprs
 from jaxloupe.analysis.diff.alignment import aligned
 from jaxloupe.analysis.diff.flatten import RULE
-from jaxloupe.analysis.diff.members import changed_members
+from jaxloupe.analysis.diff.members import changed_members, odd_members
 from jaxloupe.analysis.diff.terms import BOUND, Constant, Described, Result, Term, Value, fingerprint_of
 from jaxloupe.capture.object_texts import has_unseen
 from jaxloupe.pytree.diff import differences
@@ -58,7 +58,20 @@ class _Comparison:
                 details = self._details(partners[term], term) if brief else self._any_difference(partners[term], term)
                 if detail := "; ".join(details):
                     found.append(Change("changed", term, f"{term.name}: {detail}" if term.name else detail))
-        return sorted(found, key=lambda change: places.get(change.near or change.term, len(places)))
+        found.sort(key=lambda change: places.get(change.near or change.term, len(places)))
+        return [*self._newly_stacked(), *found] if found else []
+
+    def _newly_stacked(self) -> Iterator[Change]:
+        """A number that all members of a `Groups` had alike becomes an array when one of them changes it."""
+        operands = (operand for term in self._old for operand in term.operands)
+        known = {operand.digest for operand in operands if type(operand) is Constant and not operand.is_scalar}
+        known |= {after for before, after in self._reported_arrays if before in known}
+        for term in self._new:
+            for operand in term.operands:
+                if type(operand) is Constant and operand.owners is not None and operand.digest not in known:
+                    known.add(operand.digest)
+                    if members := odd_members(operand):
+                        yield Change("changed", term, f"{members} now differs from the others")
 
     def _is_unpaired(self, term: Term, brief: bool) -> bool:
         owner = term.scope.owner

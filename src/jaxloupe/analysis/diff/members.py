@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Sequence
+
 import numpy as np
 
 from jaxloupe._compat import arrays
@@ -42,5 +45,19 @@ def changed_members(old: Constant, new: Constant) -> str:
     changed = [str(number) for number in after if before.get(number) != after[number]] if before and after else []
     if not changed:
         return f"{place(owners.field)} of some {owners.noun}"
-    noun = f"{owners.noun}s" if len(changed) > 1 else owners.noun
-    return f"{place(owners.field)} of {noun} {first_few(changed, _MAX_NAMED)}"
+    return _in_words(owners, changed)
+
+
+def odd_members(constant: Constant) -> str:
+    """Returns words for the few members whose value differs from one that all the others have, or nothing."""
+    digests = with_row_digests(constant).row_digests
+    if constant.owners is None or not digests:
+        return ""
+    ((usual, count),) = Counter(digests.values()).most_common(1)
+    odd = [str(number) for number, digest in digests.items() if digest != usual]
+    return _in_words(constant.owners, odd) if 0 < len(odd) < min(count, _MAX_NAMED + 1) else ""
+
+
+def _in_words(owners: RowOwners, numbers: Sequence[str]) -> str:
+    noun = f"{owners.noun}s" if len(numbers) > 1 else owners.noun
+    return f"{place(owners.field)} of {noun} {first_few(numbers, _MAX_NAMED)}"

@@ -75,11 +75,13 @@ def run(
     return [_mapped(job, {s: fetched(number, s) for s in job.sources()}, batch_size) for number, job in enumerate(jobs)]
 
 
-def _over_rows(fun: Callable[[PyTree], PyTree], stack: PyTree, job: BatchJob, batch_size: int | None) -> PyTree:
-    positions = job.batch.inputs.kind.positions[job.rows]
+def _over_rows(
+    fun: Callable[[PyTree], PyTree], stack: PyTree, positions: Rows, batch_size: int | None, is_padded: bool
+) -> PyTree:
+    """`positions` are those of the rows' members in the list."""
     if batch_size is not None and (batch_size >= len(positions) or not jax.tree.leaves(stack)):
         batch_size = None
-    with stacks.tagged(MembersTag(positions, batch_size, stacks.current_traceback(), job.batch.is_padded)):
+    with stacks.tagged(MembersTag(positions, batch_size, stacks.current_traceback(), is_padded)):
         if batch_size is None:
             return jax.vmap(fun, axis_size=len(positions))(stack)
         return jax.lax.map(fun, stack, batch_size=batch_size)
@@ -89,17 +91,19 @@ def _mapped(job: BatchJob, arrays: dict[InputSource, Any], batch_size: int | Non
     batch, scalar = job.batch, job.only_scalar()
     sources = sorted(arrays, key=lambda source: source != scalar)
     is_mapped = [not job.is_common(source) for source in sources]
+    jaxpr, inputs = batch.jaxpr, list(batch.types)
+    positions, is_padded = batch.inputs.kind.positions[job.rows], batch.is_padded
 
-    # It closes over no array, which a custom derivative could not see.
+    # It closes over no array, which a custom derivative could not see, nor over the batch, which holds tracers.
     def for_all(*given: Any) -> list[Any]:
-        body = jaxprs.SubJaxpr("member", batch.jaxpr, None, given[len(sources) :])
+        body = jaxprs.SubJaxpr("member", jaxpr, None, given[len(sources) :])
 
         def for_one(row: list[Any]) -> list[Any]:
             mapped = iter(row)
             found = {source: next(mapped) if is_mapped[i] else given[i] for i, source in enumerate(sources)}
-            return equations.run_body(body, [found.get(source) for source in batch.types])
+            return equations.run_body(body, [found.get(source) for source in inputs])
 
-        return _over_rows(for_one, list(itertools.compress(given, is_mapped)), job, batch_size)
+        return _over_rows(for_one, list(itertools.compress(given, is_mapped)), positions, batch_size, is_padded)
 
     given = [*(arrays[source] for source in sources), *jaxprs.constants_of(batch.program)]
     mask, title = job.summed_table, batch.inputs.title
