@@ -12,6 +12,8 @@ from jax.tree_util import DictKey, GetAttrKey
 from jaxloupe import frameworks
 from jaxloupe.frameworks import nnx
 
+KeyPath = tuple[Any, ...]
+
 
 def is_leaf(node: object) -> bool:
     return jax.tree_util.all_leaves([node])

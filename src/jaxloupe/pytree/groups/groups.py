@@ -28,6 +28,7 @@ from jaxloupe.pytree.groups.inputs import Inputs
 from jaxloupe.pytree.groups.integers import with_integers_of_row
 from jaxloupe.pytree.groups.kinds import Grouping
 from jaxloupe.pytree.groups.live import LiveParameters
+from jaxloupe.pytree.groups.names import NO_PARAMETERS_HINT
 from jaxloupe.pytree.groups.parameters import Parameters, Vector
 from jaxloupe.pytree.groups.reducing import reduced
 from jaxloupe.pytree.groups.replacing import stored_form
@@ -41,7 +42,6 @@ from jaxloupe.pytree.skeleton import fleshed_out
 from jaxloupe.pytree.unstack import Stacked
 
 _MAX_KINDS_SHOWN = 8
-_NO_PARAMETERS = "Pass `shared=` to `tree_group` to have parameters."
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -126,7 +126,7 @@ class Groups:
         current = self.vector
         given = as_jax(vector) if is_array(vector) else jnp.asarray(vector)
         if given.shape != current.shape:
-            hint = f" {_NO_PARAMETERS}" if self._vector is None else ""
+            hint = f" {NO_PARAMETERS_HINT}" if self._vector is None else ""
             raise ValueError(f"with_vector needs the shape {current.shape}, but got {given.shape}.{hint}")
         if jnp.iscomplexobj(given) and not jnp.iscomplexobj(current):
             raise TypeError(f"with_vector got {given.dtype}, but the parameters are real.")
@@ -220,7 +220,7 @@ class Groups:
             [-4.5, -0.5, -2.0]
         """
         if self._vector is None:
-            raise ValueError(f"map_shared found no parameters. {_NO_PARAMETERS}")
+            raise ValueError(f"map_shared found no parameters. {NO_PARAMETERS_HINT}")
         grouping, parameters = self._grouping, self._parameters
         call = MemberCall(fn, args, "Groups.map_shared", lambda i: f"the parameter {grouping.names.parameters[i]!r}")
         batches = per_parameter.batches_for(parameters, self._vector, call)

@@ -88,7 +88,7 @@ class Inputs:
         """The members' shapes, for the arrays in which they differ."""
         shapes: dict[InputSource, Lengths] = {StackLeaf(i): lengths for i, lengths in self.kind.lengths.items()}
         shapes |= {value: self.parameters.lengths(self._held(value), value.number) for value in self.values}
-        return {source: lengths for source, lengths in shapes.items() if (lengths != self._longest(source).shape).any()}
+        return {source: lengths for source, lengths in shapes.items() if (lengths != self._longest[source].shape).any()}
 
     def by_lengths(self, rows: Rows) -> list[Rows]:
         return parted(rows, np.concatenate(list(self.ragged.values()), axis=1)) if self.ragged else [rows]
@@ -148,13 +148,13 @@ class Inputs:
         return types
 
     def type_of(self, source: InputSource, at: int | None) -> Any:
-        longest = self._longest(source)
+        longest = self._longest[source]
         if at is None or source not in self.ragged:
             return longest
         return longest.update(shape=tuple(self.ragged[source][at].tolist()))
 
     @functools.cached_property
-    def _longest_types(self) -> dict[InputSource, Any]:
+    def _longest(self) -> dict[InputSource, Any]:
         types = {s: arrays.abstract_row(self._leaves[s.position]) for s in self.arrays if isinstance(s, StackLeaf)}
         for value in self.values:
             numbers = self._held(value)
@@ -162,9 +162,6 @@ class Inputs:
             dtype = self._first[value.slot].types[value.number].dtype
             types[value] = arrays.abstract(shape, dtype, self.parameters.is_weak(numbers, value.number), self.vector)  # type: ignore[index]
         return types  # type: ignore[return-value]
-
-    def _longest(self, source: InputSource) -> Any:
-        return self._longest_types[source]
 
     def member(self, rows: Rows, given: Mapping[InputSource, Any], varying: Collection[Detail], watch: Watch) -> PyTree:
         """Returns one that stands for all these rows. They agree in every detail that is not `varying`."""

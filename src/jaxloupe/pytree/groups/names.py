@@ -19,6 +19,7 @@ from jaxloupe.pytree.fields import is_leaf
 from jaxloupe.pytree.groups.parameters import Parameter, Parameters, Vector, gathered, joined
 from jaxloupe.pytree.leaves import describe, is_array, is_data
 
+NO_PARAMETERS_HINT = "Pass `shared=` to `tree_group` to have parameters."
 _MAX_LISTED = 5
 
 
@@ -86,7 +87,7 @@ class VectorNames:
         elif self.spans:
             hint = f"The names are {first_few(map(repr, self.spans), _MAX_LISTED)}."
         else:
-            hint = "Pass `shared=` to `tree_group` to have parameters."
+            hint = NO_PARAMETERS_HINT
         raise ValueError(f"There is no parameter {describe(name)}. {hint}")
 
     @functools.cached_property

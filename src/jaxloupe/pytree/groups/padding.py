@@ -13,11 +13,10 @@ from jax.extend.core import JaxprEqn
 
 from jaxloupe._compat import equations, jaxprs, rules
 from jaxloupe.core import traits
+from jaxloupe.core.origin import Shape
 from jaxloupe.pytree.groups.classes import value_key
 from jaxloupe.pytree.groups.programs import BY_BIN, literal_key
 from jaxloupe.pytree.leaves import same
-
-Shape = tuple[int, ...]
 
 # A rule calls functions that have rules, itself among them, so there is no last one. Two serve a Hessian.
 _DERIVATIVES = 2

@@ -13,7 +13,7 @@ from jaxtyping import PyTree
 from jaxloupe import frameworks
 from jaxloupe._compat.arrays import concrete_type
 from jaxloupe.frameworks import evermore, nnx
-from jaxloupe.pytree.fields import fields, is_leaf, one_level, outermost
+from jaxloupe.pytree.fields import KeyPath, fields, is_leaf, one_level, outermost
 from jaxloupe.pytree.groups.names import VectorNames, path_text
 from jaxloupe.pytree.groups.parameters import Parameter, Parameters, ValueOf, is_float, is_float_array
 from jaxloupe.pytree.leaves import describe, is_data
@@ -24,8 +24,6 @@ _USAGE = (
     "shared takes the parameters, in a list or any other pytree, or a function of one node such as"
     " `lambda node: isinstance(node, Param)`"
 )
-
-KeyPath = tuple[Any, ...]
 
 
 class Ties:

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree, Shaped
 
+from jaxloupe.core.origin import Shape
 from jaxloupe.pytree import device
 from jaxloupe.pytree.groups import programs, results
 from jaxloupe.pytree.groups.classes import Rows
@@ -21,7 +22,7 @@ from jaxloupe.pytree.groups.each import SegmentTrees
 from jaxloupe.pytree.groups.parameters import Vector
 from jaxloupe.pytree.groups.running import BatchJob, run
 from jaxloupe.pytree.groups.segments import Tables, summed
-from jaxloupe.pytree.groups.tracing import Batch, MemberCall, Shape
+from jaxloupe.pytree.groups.tracing import Batch, MemberCall
 from jaxloupe.pytree.groups.ways import IDENTITY, ways_of
 from jaxloupe.pytree.skeleton import fleshed_out
 from jaxloupe.pytree.stack import broadcast_shape

@@ -10,12 +10,13 @@ import numpy as np
 from jaxtyping import Array, PyTree, Shaped
 
 from jaxloupe import frameworks
+from jaxloupe.core.origin import Shape
 from jaxloupe.pytree import diff
 from jaxloupe.pytree.concatenate import concatenated
 from jaxloupe.pytree.fixed import unfixed
 from jaxloupe.pytree.groups.parameters import Vector
 from jaxloupe.pytree.groups.running import BatchJob, run
-from jaxloupe.pytree.groups.tracing import Batch, MemberCall, Shape
+from jaxloupe.pytree.groups.tracing import Batch, MemberCall
 from jaxloupe.pytree.leaves import is_data, leaf_paths
 from jaxloupe.pytree.members import Members
 from jaxloupe.pytree.skeleton import fleshed_out

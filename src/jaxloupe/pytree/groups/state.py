@@ -13,12 +13,10 @@ from jaxtyping import PyTree
 from jaxloupe._compat import jaxprs
 from jaxloupe.core import traits
 from jaxloupe.frameworks import nnx
-from jaxloupe.pytree.fields import is_leaf, one_level
+from jaxloupe.pytree.fields import KeyPath, is_leaf, one_level
 from jaxloupe.pytree.groups.varying import VaryingNumber
 from jaxloupe.pytree.leaves import is_data, is_number, same
 from jaxloupe.pytree.members import place
-
-KeyPath = tuple[Any, ...]
 
 _KEEP_VALUES = traits.MARKERS | {"copy", "stop_gradient", traits.PROBE}
 

@@ -12,6 +12,7 @@ import jax
 from jaxtyping import PyTree
 
 from jaxloupe._compat import jaxprs
+from jaxloupe.core.origin import Shape
 from jaxloupe.frameworks import nnx
 from jaxloupe.pytree.fixed import fixed
 from jaxloupe.pytree.groups import marks, state
@@ -20,8 +21,6 @@ from jaxloupe.pytree.groups.inputs import Detail, Inputs, InputSource, StackLeaf
 from jaxloupe.pytree.groups.varying import Watch
 from jaxloupe.pytree.leaves import is_data
 from jaxloupe.pytree.skeleton import Skeleton
-
-Shape = tuple[int, ...]
 
 
 class MemberCall(NamedTuple):
