@@ -17,7 +17,6 @@ import jaxloupe as jl
 ROOT = Path(jl.__file__).parent
 LOWEST = {"version", "errors", "core"}
 BASE = LOWEST | {"_compat"}
-FRONTS = {"colors", "dump", "panels", "pinning", "probing", "profiling", "program", "values"}
 MAY_IMPORT = {
     "version": set(),
     "errors": {"version"},
@@ -31,11 +30,8 @@ MAY_IMPORT = {
     "stages": BASE | {"capture"},
     "run": BASE | {"capture", "stages"},
     "analysis": BASE | {"frameworks", "pytree", "capture", "stages", "run"},
-    **{
-        front: BASE | FRONTS | {"frameworks", "pytree", "capture", "stages", "run", "draw", "analysis"}
-        for front in FRONTS
-    },
-    "cli": BASE | {"draw", "profiling", "program"},
+    "fronts": BASE | {"frameworks", "pytree", "capture", "stages", "run", "draw", "analysis"},
+    "cli": BASE | {"draw", "fronts"},
     "__main__": {"cli"},
 }
 

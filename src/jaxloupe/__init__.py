@@ -27,17 +27,18 @@ if typing.TYPE_CHECKING:
     from jaxloupe.core.table import Table as Table
     from jaxloupe.draw.picture import Picture as Picture, write_graph as write_graph
     from jaxloupe.draw.whole import Graph as Graph
-    from jaxloupe.dump import dump_hlo_graph as dump_hlo_graph, dump_jaxpr as dump_jaxpr
-    from jaxloupe.pinning import assert_pinned as assert_pinned
-    from jaxloupe.probing import compare as compare, probe as probe
-    from jaxloupe.profiling import Profile as Profile, load_profile as load_profile, profile as profile
-    from jaxloupe.program import (
+    from jaxloupe.fronts.dump import dump_hlo_graph as dump_hlo_graph, dump_jaxpr as dump_jaxpr
+    from jaxloupe.fronts.pinning import assert_pinned as assert_pinned
+    from jaxloupe.fronts.probing import compare as compare, probe as probe
+    from jaxloupe.fronts.profiling import Profile as Profile, load_profile as load_profile, profile as profile
+    from jaxloupe.fronts.program import (
         Program as Program,
         assert_same_program as assert_same_program,
         load_hlo as load_hlo,
         show as show,
         trace as trace,
     )
+    from jaxloupe.fronts.values import Values as Values
     from jaxloupe.pytree.cast import tree_cast as tree_cast
     from jaxloupe.pytree.concatenate import tree_concatenate as tree_concatenate
     from jaxloupe.pytree.diff import tree_diff as tree_diff
@@ -46,7 +47,6 @@ if typing.TYPE_CHECKING:
     from jaxloupe.pytree.pad import tree_pad_stack as tree_pad_stack
     from jaxloupe.pytree.stack import tree_stack as tree_stack
     from jaxloupe.pytree.unstack import tree_take as tree_take, tree_unstack as tree_unstack
-    from jaxloupe.values import Values as Values
 
 _NAMES_BY_MODULE = {
     "analysis.nans.find": "find_nan find_nonfinite",
@@ -58,11 +58,11 @@ _NAMES_BY_MODULE = {
     "core.table": "Table",
     "draw.picture": "Picture write_graph",
     "draw.whole": "Graph",
-    "dump": "dump_hlo_graph dump_jaxpr",
-    "pinning": "assert_pinned",
-    "probing": "compare probe",
-    "profiling": "Profile load_profile profile",
-    "program": "Program assert_same_program load_hlo show trace",
+    "fronts.dump": "dump_hlo_graph dump_jaxpr",
+    "fronts.pinning": "assert_pinned",
+    "fronts.probing": "compare probe",
+    "fronts.profiling": "Profile load_profile profile",
+    "fronts.program": "Program assert_same_program load_hlo show trace",
     "pytree.cast": "tree_cast",
     "pytree.concatenate": "tree_concatenate",
     "pytree.diff": "tree_diff",
@@ -71,7 +71,7 @@ _NAMES_BY_MODULE = {
     "pytree.pad": "tree_pad_stack",
     "pytree.stack": "tree_stack",
     "pytree.unstack": "tree_take tree_unstack",
-    "values": "Values",
+    "fronts.values": "Values",
 }
 _HOMES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
 

@@ -14,8 +14,8 @@ from jaxloupe.draw.layout import DEFAULT_TIMEOUT
 from jaxloupe.draw.page import DEFAULT_BUDGET
 from jaxloupe.draw.picture import checked_path, write_graph
 from jaxloupe.errors import JaxloupeError
-from jaxloupe.profiling import Profile, load_profile
-from jaxloupe.program import load_hlo
+from jaxloupe.fronts.profiling import Profile, load_profile
+from jaxloupe.fronts.program import load_hlo
 
 
 def _parser() -> argparse.ArgumentParser:

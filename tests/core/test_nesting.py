@@ -1,6 +1,5 @@
 """Programs that nest up to the limit work at Python's default recursion limit, and deeper ones are refused."""
 
-import resource
 import sys
 
 import jax
@@ -9,7 +8,7 @@ import pytest
 
 import jaxloupe as jl
 from jaxloupe.cli import main
-from jaxloupe.core.nesting import MAX_DEPTH, on_one_block
+from jaxloupe.core.nesting import MAX_DEPTH
 
 
 def saved(folder, depth):
@@ -80,16 +79,3 @@ def test_a_trace_that_is_too_deep_for_python():
         jl.trace(nested(jax.jit, 400), jnp.ones(2))
     assert isinstance(raised.value, RecursionError)
     assert "tanh" in jl.trace(jnp.tanh, 1.0).text()
-
-
-def test_going_up_and_down_a_deep_stack_asks_the_system_for_no_memory():
-    def down(depth):
-        return depth and down(depth - 1)
-
-    def page_faults():
-        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-        for _ in range(2000):
-            down(500)
-        return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
-
-    assert on_one_block(page_faults) < 2000

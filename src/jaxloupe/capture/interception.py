@@ -23,7 +23,6 @@ from jaxloupe.capture.frames import may_be_users
 from jaxloupe.capture.jit_caches import tracing_context
 from jaxloupe.capture.patches import Patch, Patches
 from jaxloupe.capture.recorder import CallTag, ModuleTag, Recorder, current_recorder, recorded_by
-from jaxloupe.core.nesting import on_one_block
 from jaxloupe.core.order import post_order
 from jaxloupe.core.origin import ModuleRef
 from jaxloupe.frameworks import equinox, linen
@@ -50,7 +49,7 @@ def record(recorder: Recorder, trace: Callable[[], T]) -> T:
         intercepting(_intercept_linen),
         members_shown_to(recorder.name_member),
     ):
-        return _patches.around(lambda: recorder.around(lambda: on_one_block(trace)))
+        return _patches.around(lambda: recorder.around(trace))
 
 
 def run_inside(tag: ModuleTag, module: object, recorder: Recorder, job: Callable[[], Any]) -> Any:

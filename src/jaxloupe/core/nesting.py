@@ -5,13 +5,10 @@ from __future__ import annotations
 import contextlib
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from typing import TypeVar
+from collections.abc import Iterator
 
 from jaxloupe.core.graph import Region, regions
 from jaxloupe.errors import NestingError
-
-T = TypeVar("T")
 
 MAX_DEPTH = 200
 
@@ -57,12 +54,3 @@ def room_to_nest() -> Iterator[None]:
     finally:
         with _lock:
             sys.setrecursionlimit(_limits_to_restore.pop())
-
-
-def on_one_block(job: Callable[[], T]) -> T:
-    """CPython keeps frames in blocks of 16 kB, and maps and unmaps one whenever a call crosses an edge, which can be
-    a tenth of a deep trace. This frame is so large that it gets a block with room for over a thousand more."""
-    return job()
-
-
-on_one_block.__code__ = on_one_block.__code__.replace(co_stacksize=2**15)

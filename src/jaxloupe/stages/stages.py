@@ -17,7 +17,7 @@ from jaxloupe.capture.packages import checked_packages
 from jaxloupe.core import traits
 from jaxloupe.core.collector import without_full_collections
 from jaxloupe.core.graph import Region, source_lines
-from jaxloupe.core.nesting import on_one_block, room_to_nest
+from jaxloupe.core.nesting import room_to_nest
 from jaxloupe.core.status import status
 from jaxloupe.core.text import check_choice
 from jaxloupe.errors import JaxloupeError
@@ -64,7 +64,7 @@ class Stages:
     def _once(self, key: Hashable, compute: Callable[[], T]) -> T:
         with self._lock, room_to_nest(), without_full_collections():
             if key not in self._results:
-                self._results[key] = on_one_block(compute)
+                self._results[key] = compute()
             return self._results[key]
 
     def for_platform(self, name: Platform) -> Stages:

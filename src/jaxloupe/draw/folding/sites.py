@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Iterable
 from jaxloupe.core.cells import Cell
 from jaxloupe.core.grouping import grouped
 from jaxloupe.core.origin import NOWHERE, Frame, ModuleRef, Origin, Scope
-from jaxloupe.draw.folding.loops import is_in_loop
+from jaxloupe.core.python_loops import is_in_loop
 from jaxloupe.draw.folding.names import is_noise
 
 _MAX_STEPS = 48

@@ -11,7 +11,7 @@ from jaxloupe.analysis.pins.report import PinnedProgram
 from jaxloupe.core.nesting import room_to_nest
 from jaxloupe.draw.files import write_atomically
 from jaxloupe.errors import JaxloupeError, LoadError, WriteError
-from jaxloupe.program import Program, _traced
+from jaxloupe.fronts.program import Program, _traced
 
 _UPDATE = "JAXLOUPE_UPDATE_PINS"
 

@@ -12,7 +12,6 @@ from jaxloupe.analysis.cost.nodes import Cost
 from jaxloupe.analysis.cost.report import cell_costs
 from jaxloupe.analysis.diff.edits import Change
 from jaxloupe.analysis.kernels import kernel_table, launched
-from jaxloupe.analysis.lint.report import Finding, lint_table
 from jaxloupe.analysis.residuals import saved_arrays
 from jaxloupe.analysis.summary.report import summary_table
 from jaxloupe.analysis.summary.tree import CallTree
@@ -20,13 +19,11 @@ from jaxloupe.analysis.timing.times import Times
 from jaxloupe.capture.capture import Capture
 from jaxloupe.capture.sources import quoted
 from jaxloupe.core.cells import Cell, Cells, cells_of
-from jaxloupe.core.figures import cells_by
 from jaxloupe.core.graph import Region
 from jaxloupe.core.units import bytes_text
 from jaxloupe.draw.explorer.answers import Answers, Measure, Outline, OutlineRow, Remark, Unit
 from jaxloupe.draw.explorer.data import AS_DRAWN
-
-MAX_CONSTANT_BYTES = 1_000_000
+from jaxloupe.fronts.remarks import edit_remarks, finding_remarks
 
 _SHADES = {None: "", "flops": "FLOPs", "bytes": "bytes", "dtype": "dtype", "ops": "operations"}
 _COLUMNS: dict[str, tuple[str, Unit]] = {
@@ -59,10 +56,10 @@ def answers_of(
     answers = Answers(_measures(cells, costs, measure), outline=outline)
     answers.shade = measure.name if measure else _SHADES.get(color, AS_DRAWN)
     if edits is not None:
-        answers.lists["Edits"], answers.shade = list(_edits(edits)), "edits"
+        answers.lists["Edits"], answers.shade = list(edit_remarks(edits)), "edits"
     # The files that a saved module names are another run's, or another person's.
     if capture:
-        answers.lists["Findings"] = _findings(lint_table(capture, main, MAX_CONSTANT_BYTES), cells)
+        answers.lists["Findings"] = finding_remarks(capture, main, cells)
         answers.quote = quoted
     if is_compiled:
         answers.lists["Kernels"] = list(_kernels(graph, platform))
@@ -135,33 +132,6 @@ def _members(name: str) -> list[str]:
         runs = (run.split("..") for run in found[0].split(","))
         numbers = [number for run in runs for number in range(int(run[0]), int(run[-1]) + 1)]
     return [name, *(f"{name[: found.start()]}{number}{name[found.end() :]}" for number in numbers)]
-
-
-def _findings(findings: Sequence[Finding], cells: Cells) -> list[Remark]:
-    work = [cell for cell in cells.all if cell.count] if findings else []
-    on_line, through_line = cells_by("line", work), functools.cache(lambda: cells_by("line", work, inclusive=True))
-    remarks = []
-    for found in findings:
-        places = on_line.get(found.line) or through_line().get(found.line, [])
-        if found.rule in ("unused-argument", "missed-donation"):
-            names = {word.strip("`,.():") for word in found.message.split()} - {""}
-            places = [cell for cell in cells.inputs if names.intersection(_starts(cell.node.name))]
-        remarks.append(Remark(found.rule, found.line, found.message, places))
-    return remarks
-
-
-def _starts(path: str) -> Iterator[str]:
-    return (path[: found.start()] for found in re.finditer(r"[.\[]|$", path))
-
-
-def _edits(edits: Mapping[Cell, Sequence[Change]]) -> Iterator[Remark]:
-    for cell, changes in edits.items():
-        place = " · ".join(filter(None, [cell.origin.module, str(cell.origin.line or cell.node.name)]))
-        for change in changes:
-            where = f"before {place}" if change.kind == "removed" else place
-            yield Remark(
-                f"{change.kind} {change.term.op}", where, change.detail.replace(" -> ", " → "), [cell], change.kind
-            )
 
 
 def _kernels(graph: Region, platform: str) -> Iterator[Remark]:

@@ -21,7 +21,6 @@ from jaxloupe.analysis.summary.report import SummaryRow, summary_table
 from jaxloupe.analysis.summary.tree import CallTree
 from jaxloupe.analysis.timing.times import Times
 from jaxloupe.capture.capture import capture
-from jaxloupe.colors import ByEdit, Color, shading_for
 from jaxloupe.core.cells import cells_of
 from jaxloupe.core.collector import without_full_collections
 from jaxloupe.core.figures import By, check_by
@@ -35,7 +34,9 @@ from jaxloupe.draw.page import DEFAULT_BUDGET, checked_budget, fitted_page
 from jaxloupe.draw.picture import Picture
 from jaxloupe.draw.whole import Graph
 from jaxloupe.errors import JaxloupeError
-from jaxloupe.panels import MAX_CONSTANT_BYTES, answers_of
+from jaxloupe.fronts.colors import ByEdit, Color, shading_for
+from jaxloupe.fronts.panels import answers_of
+from jaxloupe.fronts.remarks import MAX_CONSTANT_BYTES
 from jaxloupe.stages.saved.stages import SavedStages
 from jaxloupe.stages.stages import Platform, Stage, Stages, TextOptions
 

@@ -19,7 +19,6 @@ from jaxloupe.analysis.values.rows import Measured, ValueRow, dtype_name, measur
 from jaxloupe.analysis.values.taps import Tap
 from jaxloupe.analysis.values.watcher import Readings, unpacked
 from jaxloupe.capture.capture import Capture
-from jaxloupe.colors import ByRms
 from jaxloupe.core.cells import Address, Cell, cells_of
 from jaxloupe.core.graph import Region
 from jaxloupe.core.grouping import grouped
@@ -30,7 +29,8 @@ from jaxloupe.draw.folding.focus import focus_name, is_named
 from jaxloupe.draw.page import DEFAULT_BUDGET, checked_budget, fitted_page
 from jaxloupe.draw.picture import Picture
 from jaxloupe.draw.ranges import Range, range_plot
-from jaxloupe.panels import answers_of_values
+from jaxloupe.fronts.colors import ByRms
+from jaxloupe.fronts.panels import answers_of_values
 
 _MAX_PLOTTED = 600
 

@@ -31,9 +31,9 @@ from jaxloupe.core.table import Table
 from jaxloupe.core.text import check_choice
 from jaxloupe.draw.folding.focus import focus_name, focused_cells, is_named
 from jaxloupe.frameworks import nnx
+from jaxloupe.fronts.values import Values, Wiring
 from jaxloupe.run.inputs import captured_refs, check_runnable, restoring
 from jaxloupe.stages.jaxpr.graph import graph_maker
-from jaxloupe.values import Values, Wiring
 
 Name = str | Callable[..., Any]
 

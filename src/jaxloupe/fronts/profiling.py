@@ -28,7 +28,7 @@ from jaxloupe.draw.folding.focus import focus_name
 from jaxloupe.draw.folding.shading import ByAmount
 from jaxloupe.draw.page import DEFAULT_BUDGET, checked_budget
 from jaxloupe.draw.picture import Picture
-from jaxloupe.program import Program
+from jaxloupe.fronts.program import Program
 from jaxloupe.run.inputs import PlacedInputs, check_runnable, restoring
 from jaxloupe.run.profiler import Stopwatch
 from jaxloupe.run.trace_events import Traced

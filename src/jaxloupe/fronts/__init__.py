@@ -1,0 +1,1 @@
+"""The functions and classes that users call. Each joins several of the rooms below it."""
