@@ -11,6 +11,7 @@ from jaxloupe.core import traits
 from jaxloupe.core.array_type import ArrayType
 from jaxloupe.core.order import post_order
 from jaxloupe.core.origin import NOWHERE, Frame, Origin, lines_of
+from jaxloupe.core.paths import Path
 
 K = TypeVar("K")
 T = TypeVar("T")
@@ -100,6 +101,11 @@ class Node:
     """For each of `types`. A Jaxpr has none."""
     traced_in: tuple[tuple[str, int], ...] = ()
     """Within its region: each vmap and call that it was traced inside, and which one that is. Some are gone since."""
+    path: Path = ()
+    """The pytree path of an input or output, of which `name` is the text."""
+
+    def set_path(self, path: Path) -> None:
+        self.path, self.name = path, "".join(path)
 
     @property
     def written(self) -> tuple[ArrayType, ...]:

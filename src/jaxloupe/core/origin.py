@@ -8,9 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from jaxloupe.core.array_type import ArrayType
-
-Path = tuple[str, ...]
-"""A pytree path in pieces, such as `("model", ".blocks", "[2]")`."""
+from jaxloupe.core.paths import Path as Path
 
 Anchor = Path | int | None
 """An array: by its path, or by a number if it is an input of a body and so depends on the caller."""

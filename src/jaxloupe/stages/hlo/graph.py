@@ -13,6 +13,7 @@ from jaxloupe.core import traits
 from jaxloupe.core.array_type import ArrayType
 from jaxloupe.core.graph import UNKNOWN_TRIPS, WHOLE, Body, Node, Operand, Port, Region
 from jaxloupe.core.origin import NOWHERE, Origin
+from jaxloupe.core.paths import parse_path
 from jaxloupe.stages.hlo.carrier import Callers, OriginCarrier, RawFrame
 from jaxloupe.stages.hlo.meaning import in_jaxpr_terms
 from jaxloupe.stages.hlo.places import places_of
@@ -57,9 +58,9 @@ def _name_inputs(main: Region, names: Sequence[str]) -> None:
     for position, index in enumerate(main.inputs):
         node = main.nodes[index]
         if position >= extra:
-            node.name = names[position - extra]
+            node.set_path(parse_path(names[position - extra]))
         else:
-            node.name = "token" if node.types == _TOKEN else f"const{position}"
+            node.set_path(("token" if node.types == _TOKEN else f"const{position}",))
 
 
 def _add_outputs(main: Region, names: Sequence[str]) -> None:
@@ -77,9 +78,8 @@ def _add_outputs(main: Region, names: Sequence[str]) -> None:
     for position, result in enumerate(results):
         types = main.type_of(result)
         unnamed = "token" if types == _TOKEN else f"result[{position}]" if len(results) > 1 else "result"
-        main.add(
-            Node("output", "output", types, (result,), names[position - extra] if 0 <= extra <= position else unnamed)
-        )
+        name = names[position - extra] if 0 <= extra <= position else unnamed
+        main.add(Node("output", "output", types, (result,), name, path=parse_path(name)))
 
 
 class _Converter:
@@ -148,9 +148,10 @@ class _Converter:
         if node.has_borrowed_origin:
             node.attributes = (("", "line and layer not sure"), *node.attributes)
         if op == "parameter":
-            node.kind, node.name = "input", f"parameter {instruction.parameter_number}"
+            node.kind = "input"
+            node.set_path((f"parameter {instruction.parameter_number}",))
             if self._is_saved and metadata.op_name and node.origin is NOWHERE:
-                node.name = metadata.op_name.decode(errors="replace").replace("\\'", "'")
+                node.set_path(parse_path(metadata.op_name.decode(errors="replace").replace("\\'", "'")))
         elif op == "constant":
             node.kind = "constant"
         if instruction.called_ids and op not in traits.WAITS:

@@ -19,6 +19,7 @@ from jaxloupe.capture.origins import OriginReader
 from jaxloupe.capture.recorder import CallTag
 from jaxloupe.core import traits
 from jaxloupe.core.graph import UNKNOWN_TRIPS, Body, Node, Operand, Port, Region, Scalar
+from jaxloupe.core.paths import Path, parse_path
 from jaxloupe.stages.annotations import annotate_jaxpr, argument_notes, placed
 from jaxloupe.stages.jaxpr.attributes import attributes_of
 
@@ -34,7 +35,10 @@ def jaxpr_graph(capture: Capture) -> Region:
 def graph_maker(capture: Capture, *, has_probes: bool) -> Callable[[], Region]:
     """It holds the Jaxpr, but none of the tracers that the function closed over."""
     closed, origins, name = capture.traced.jaxpr, capture.origins, capture.name
-    inputs, outputs, notes = capture.inputs, capture.outputs, argument_notes(capture)
+    # Tracers that the function closes over come before its arguments, and have only a name.
+    closed_over = capture.inputs[: len(capture.inputs) - len(capture.input_paths)]
+    inputs = [*((name,) for name in closed_over), *capture.input_paths]
+    outputs, notes = capture.outputs, argument_notes(capture)
 
     @np.errstate(over="ignore")  # A literal that is too large for its type becomes inf.
     def make() -> Region:
@@ -42,7 +46,7 @@ def graph_maker(capture: Capture, *, has_probes: bool) -> Callable[[], Region]:
         main = builder.region(jaxprs.as_body(closed), name, inputs)
         annotate_jaxpr(main, notes)
         for output, result, var in zip(outputs, main.results, closed.outvars, strict=True):
-            main.add(Node("output", "output", (builder.type_of(var.aval),), (result,), output))
+            main.add(Node("output", "output", (builder.type_of(var.aval),), (result,), output, path=parse_path(output)))
         return main
 
     return make
@@ -55,7 +59,7 @@ class _RegionBuilder:
         self.type_of, self._traced_in = functools.cache(jaxprs.array_type), functools.cache(_traced_in)
         self._regions: dict[tuple[object, ...], Region] = {}
 
-    def region(self, body: jaxprs.SubJaxpr, name: str, input_names: Sequence[str]) -> Region:
+    def region(self, body: jaxprs.SubJaxpr, name: str, input_paths: Sequence[Path]) -> Region:
         region, numbers = Region(name), itertools.count()
 
         def constant(aval: Any, value: Any) -> Operand:
@@ -71,8 +75,9 @@ class _RegionBuilder:
             index = region.add(self._node(eqn, tuple(operands)))
             return [Port(index, position) for position in range(len(eqn.outvars))]
 
-        for var, input_name in zip(body.jaxpr.invars, input_names, strict=True):
-            region.inputs.append(region.add(Node("input", "input", (self.type_of(var.aval),), name=input_name)))
+        for var, path in zip(body.jaxpr.invars, input_paths, strict=True):
+            node = Node("input", "input", (self.type_of(var.aval),), name="".join(path), path=path)
+            region.inputs.append(region.add(node))
         constants = [
             constant(var.aval, value) for var, value in itertools.zip_longest(body.jaxpr.constvars, body.constants)
         ]
@@ -93,7 +98,7 @@ class _RegionBuilder:
             key = body.jaxpr, *map(id, body.constants)
             if key not in self._regions:
                 names = _scan_input_names(eqn) if op == "scan" else jaxprs.input_names(body.jaxpr)
-                self._regions[key] = self.region(body, name or f"{op} {body.role}", names)
+                self._regions[key] = self.region(body, name or f"{op} {body.role}", [*map(parse_path, names)])
             bodies.append(_as_it_runs(Body(body.role, self._regions[key], body.feeds), eqn, number, len(found)))
         concrete = (
             {} if is_bare else {key: own for key, value in params.items() if (own := _concrete(value)) is not value}
