@@ -17,8 +17,22 @@ def type_of(value, stage="jaxpr"):
 @pytest.mark.parametrize("dtype", ["bool", "int8", "uint32", "bfloat16", "float8_e4m3fn", "complex64"])
 def test_sizes(dtype, stage):
     value = jnp.zeros((3, 5), dtype)
-    own = type_of(value, stage)
-    assert (own.shape, own.bytes, own.is_float) == ((3, 5), value.nbytes, "float" in dtype)
+    array = type_of(value, stage)
+    assert (array.shape, array.rank, array.bytes, array.is_float) == ((3, 5), 2, value.nbytes, "float" in dtype)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int4", "int16", "int32", "uint8", "float8_e4m3fn", "float4_e2m1fn"])
+def test_every_stage_has_jaxs_spelling_but_a_listing_keeps_its_own(dtype):
+    value = jax.ShapeDtypeStruct((3,), dtype)
+    expected = jax.typeof(value).str_short(short_dtypes=True)
+    assert type_of(value, "jaxpr").text == type_of(value, "hlo").text == expected
+    assert (expected in jl.trace(lambda x: x, value).text("hlo")) == (dtype == "uint8")
+
+
+def test_only_a_plain_array_of_rank_0_is_a_scalar():
+    values = [1.0, jnp.ones(1), jax.new_ref(jnp.float32(1))]
+    types = [nodes(jl.trace(lambda x: None, value))[0].types[0] for value in values]
+    assert [(array.rank, array.is_scalar) for array in types] == [(0, True), (1, False), (0, False)]
 
 
 def test_what_the_text_leaves_out_is_kept():

@@ -1,4 +1,4 @@
-"""The type of a value in any stage, its size, and how it is printed."""
+"""The type of a value in any stage: its shape, its size, and how it is printed."""
 
 from __future__ import annotations
 
@@ -11,15 +11,16 @@ from collections.abc import Iterable
 
 from jaxloupe.core.text import printable
 
-_BITS = re.compile(r"(?:bf|f|i|s|u|c)(\d+)")
-_OTHER_BITS = {"bool": 8, "pred": 8, "key<fry>": 64}
-_OTHER_KEY_BITS = 128
+# XLA's names for dtypes, where JAX's short names differ.
+_JAX_NAMES = {"pred": "bool", "s1": "i1", "s2": "i2", "s4": "i4", "s16": "i16", "s32": "i32", "s64": "i64"}
+_XLA_SMALL_FLOAT = re.compile(r"(f\d)(e\d\w+)")
+_BITS_IN_NAME = re.compile(r"(?:bf|f|i|s|u|c)(\d+)")
 
 
 @dataclasses.dataclass(frozen=True)
 class ArrayType:
     dtype: str
-    """As its stage abbreviates it, such as `f32`, `i32` or `s32`."""
+    """JAX's short name, such as `f32`, `i32` or `bool`. XLA's name is accepted, and translated."""
     shape: tuple[int | str, ...] = ()
     """A length is text if it is symbolic, such as `n`, or only bounded, such as `<=8`."""
     weak: bool = False
@@ -27,59 +28,85 @@ class ArrayType:
     """For each axis, the mesh axes that split it. Empty unless the type itself says that one does."""
     memory_space: str = "device"
     own_name: str = ""
-    """For what is not a plain array, such as `Ref{f32[3]}`."""
+    """JAX's text for a value that is not a plain array, such as `Ref{f32[3]}`. Empty for a plain array."""
     mesh_axes: tuple[str, ...] = dataclasses.field(default=(), compare=False)
-    """Those of its mesh, if it is known how it lies along all of them. That of an automatic axis is left to XLA."""
+    """The axes of its mesh. Empty unless its layout is known along all of them: XLA decides that of an `Auto` axis."""
     placement: tuple[object, ...] = dataclasses.field(default=(), compare=False)
     """Like `sharding`, where that is known from an argument or a constraint and not from the type."""
     varying: tuple[str, ...] = dataclasses.field(default=(), compare=False)
     """Under `shard_map`, the mesh axes along which devices hold different values."""
 
-    @functools.cached_property
-    def text(self) -> str:
-        """`f32[3]`: what listings and fingerprints show."""
-        return self.own_name or self._split(())
-
-    @functools.cached_property
-    def shown(self) -> str:
-        """`f32[64@data,4]`, or `f32[8,4]{data}` under `shard_map`: what pictures show."""
-        varying = f"{{{','.join(self.varying)}}}" if self.varying else ""
-        return self.own_name or self._split(self.sharding or self.placement) + varying
-
-    @property
-    def sharded_text(self) -> str:
-        """`text` as JAX writes it, with explicit mesh axes: `Ref{f32[64@data,4@(x,y)]}`."""
-        own = printable(self._split(self.sharding))
-        return (re.sub(r"\w+\[.*\]", lambda _: own, self.own_name) or own) if self.sharding else self.text
-
-    def _split(self, entries: tuple[object, ...]) -> str:
-        names = (f"({','.join(map(str, axes))})" if isinstance(axes, tuple) else axes for axes in entries)
-        lengths = (f"{n}@{axes}" if axes else str(n) for n, axes in itertools.zip_longest(self.shape, names))
-        return f"{self.dtype}[{','.join(lengths)}]"
-
-    @functools.cached_property
-    def split_axes(self) -> tuple[str, ...]:
-        """The mesh axes along which devices are known to hold different parts."""
-        entries = [entry if isinstance(entry, tuple) else (entry,) for entry in self.sharding or self.placement]
-        return tuple(sorted({*(str(axis) for entry in entries for axis in entry if axis is not None), *self.varying}))
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "dtype", _jax_name(self.dtype))
 
     def __str__(self) -> str:
         return self.text
 
     @functools.cached_property
+    def text(self) -> str:
+        """The dtype and shape alone, as tables and listings show them: `f32[3]`."""
+        return self.own_name or self._text_with_mesh_axes(())
+
+    @functools.cached_property
+    def shown(self) -> str:
+        """The text for pictures, with all that is known of the sharding: `f32[64@data,4]`, or `f32[8,4]{data}`."""
+        varying = "{" + ",".join(self.varying) + "}" if self.varying else ""
+        return self.own_name or self._text_with_mesh_axes(self.sharding or self.placement) + varying
+
+    @property
+    def sharded_text(self) -> str:
+        """The text as JAX writes it, with explicit mesh axes: `Ref{f32[64@data,4@(x,y)]}`."""
+        if not self.sharding:
+            return self.text
+        array_text = printable(self._text_with_mesh_axes(self.sharding))
+        if self.own_name:
+            return re.sub(r"\w+\[.*\]", lambda _: array_text, self.own_name)
+        return array_text
+
+    def _text_with_mesh_axes(self, spec: tuple[object, ...]) -> str:
+        lengths = []
+        for length, axes in itertools.zip_longest(self.shape, spec):
+            names = f"({','.join(map(str, axes))})" if isinstance(axes, tuple) else axes
+            lengths.append(f"{length}@{names}" if names else str(length))
+        return f"{self.dtype}[{','.join(lengths)}]"
+
+    @functools.cached_property
+    def split_axes(self) -> tuple[str, ...]:
+        """The mesh axes along which devices are known to hold different parts."""
+        names = set(self.varying)
+        for entry in self.sharding or self.placement:
+            axes = entry if isinstance(entry, tuple) else (entry,)
+            names.update(str(axis) for axis in axes if axis is not None)
+        return tuple(sorted(names))
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def is_scalar(self) -> bool:
+        """Whether it is a plain array of rank 0."""
+        return not self.shape and not self.own_name
+
+    @functools.cached_property
     def dims(self) -> tuple[int, ...]:
-        """For counting. A bounded length is its bound, and a symbolic one is 1."""
-        lengths = (str(length).removeprefix("<=") for length in self.shape)
-        return tuple(int(length) if length.isdigit() else 1 for length in lengths)
+        """The shape as numbers to count with. A bounded length is its bound, and a symbolic one is 1."""
+        bounds = map(_upper_bound, self.shape)
+        return tuple(1 if bound is None else bound for bound in bounds)
 
     @functools.cached_property
     def is_symbolic(self) -> bool:
-        return not all(str(length).removeprefix("<=").isdigit() for length in self.shape)
+        return None in map(_upper_bound, self.shape)
 
     @functools.cached_property
     def bits(self) -> int:
-        width = _BITS.match(self.dtype)
-        return int(width[1]) if width else _OTHER_BITS.get(self.dtype, _OTHER_KEY_BITS * self.dtype.startswith("key"))
+        """The size of one element. It is 0 for a value that holds no data, such as a token."""
+        if self.dtype == "bool":
+            return 8
+        if self.dtype.startswith("key"):
+            return 64 if self.dtype == "key<fry>" else 128
+        width = _BITS_IN_NAME.match(self.dtype)
+        return int(width[1]) if width else 0
 
     @functools.cached_property
     def size(self) -> int:
@@ -87,15 +114,30 @@ class ArrayType:
 
     @functools.cached_property
     def bytes(self) -> int:
-        return -(-self.size * self.bits // 8)
+        return (self.size * self.bits + 7) // 8
 
     @property
     def is_float(self) -> bool:
         return self.dtype.startswith(("f", "bf")) and self.bits > 0
 
 
+def _jax_name(dtype: str) -> str:
+    small_float = _XLA_SMALL_FLOAT.fullmatch(dtype)
+    if small_float:
+        return f"{small_float[1]}_{small_float[2]}"
+    return _JAX_NAMES.get(dtype, dtype)
+
+
+def _upper_bound(length: int | str) -> int | None:
+    """Returns None for a symbolic length."""
+    if isinstance(length, int):
+        return length
+    bound = length.removeprefix("<=")
+    return int(bound) if bound.isdigit() else None
+
+
 NO_DATA = ArrayType("")
 
 
 def bytes_of(types: Iterable[ArrayType]) -> int:
-    return sum(own.bytes for own in types)
+    return sum(array.bytes for array in types)

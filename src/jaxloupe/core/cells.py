@@ -155,7 +155,7 @@ class Cells:
             used.users.append(cell)
             cell.last_backward = max(cell.last_backward, used.index if used.origin.backward else used.last_backward)
         if node.kind == "constant":
-            cell.is_literal = len(node.types) == 1 and node.types[0].text.endswith("[]")
+            cell.is_literal = len(node.types) == 1 and node.types[0].is_scalar
         elif node.op == "broadcast" and cell.wires:
             cell.is_literal = cell.wires[0].cell.is_literal
 
