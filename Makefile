@@ -24,8 +24,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
+# mkdocstrings formats signatures with the ruff that it finds on the PATH.
 docs: $(VENV)/.dev
-	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/mkdocs build --strict
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/zensical build --clean --strict
 
 notebooks: $(VENV)/.dev
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/jupyter execute notebooks/*.ipynb
