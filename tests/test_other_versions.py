@@ -70,6 +70,8 @@ def test_cost():
 def test_debugging():
     assert jl.find_nan(lambda x: activated(MODEL[0], jax.nn.relu(jnp.log(x))), -X).primitive == "log"
     assert not jl.trace(jax.nn.relu, X).diff(jl.trace(jax.jit(jax.nn.relu), X))
+    with_options = jax.jit(jax.nn.relu, compiler_options={"xla_cpu_enable_fast_math": True})
+    assert jl.trace(jax.nn.relu, X).diff(jl.trace(with_options, X))
     watched = jl.watch_retraces(jax.jit(lambda x: x))
     watched(X)
     with pytest.warns(jl.RetraceWarning):

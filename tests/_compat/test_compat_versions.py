@@ -21,3 +21,10 @@ def test_without_new_defaults_the_versions_have_the_same_parameters():
     }
     assert kept == {"bit_width", "shape"}
     assert not versions.is_new_default("random_bits", "num_streams", 2)
+
+
+def test_the_names_that_moved_are_public_and_not_deprecated():
+    traced = jax.make_jaxpr(jax.lax.sin)(1.0).jaxpr
+    assert isinstance(traced.debug_info, versions.public_core.DebugInfo)
+    eqn = versions.public_core.new_jaxpr_eqn([], [], jax.lax.sin_p, {}, versions.public_core.no_effects)
+    assert eqn.effects == traced.effects

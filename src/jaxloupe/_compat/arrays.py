@@ -10,6 +10,8 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.api_util import shaped_abstractify
+from jax.extend.backend import get_default_device
 from jaxtyping import Array, Shaped
 
 from jaxloupe._compat.private import guarded, private_module
@@ -17,7 +19,6 @@ from jaxloupe._compat.private import guarded, private_module
 config = private_module("jax._src.config")
 core = private_module("jax._src.core")
 lax = private_module("jax._src.lax.lax")
-pxla = private_module("jax._src.interpreters.pxla")
 sharding_impls = private_module("jax._src.sharding_impls")
 xla_client = private_module("jaxlib.xla_client")
 
@@ -80,7 +81,7 @@ def abstract(shape: tuple[int, ...], dtype: Any, weak_type: bool, like: Any = No
 
 def abstract_row(array: Any) -> Any:
     """The type that `vmap` gives a row."""
-    return core.mapped_aval(array.shape[0], 0, core.shaped_abstractify(array))
+    return core.mapped_aval(array.shape[0], 0, shaped_abstractify(array))
 
 
 def is_one_device(sharding: Any) -> bool:
@@ -109,7 +110,7 @@ def from_host(
 
     `committed_to` is a single-device sharding, or None to leave them uncommitted.
     """
-    sharding = committed_to or sharding_impls.SingleDeviceSharding(pxla.get_default_device())
+    sharding = committed_to or sharding_impls.SingleDeviceSharding(get_default_device())
     devices, committed = list(sharding.device_set), committed_to is not None
     put, aval = xla_client.batched_device_put, _shaped_array(values[0].shape, values[0].dtype, weak_type)
     with config.explicit_device_put_scope():

@@ -9,16 +9,18 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Primitive
+from jax.extend.linear_util import WrappedFun
+from jax.extend.source_info_util import SourceInfo
 
 from jaxloupe._compat.arrays import converted
 from jaxloupe._compat.jaxprs import AnyJaxpr, SubJaxpr, as_body, opened
 from jaxloupe._compat.private import guarded, private_module
+from jaxloupe._compat.versions import public_core
 
 config = private_module("jax._src.config")
 core = private_module("jax._src.core")
 discharge = private_module("jax._src.state.discharge")
-linear_util = private_module("jax._src.linear_util")
 source_info_util = private_module("jax._src.source_info_util")
 state_types = private_module("jax._src.state.types")
 
@@ -48,7 +50,7 @@ def run(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
 
 
 def run_body(body: SubJaxpr, inputs: Sequence[Any]) -> list[Any]:
-    return core.eval_jaxpr(body.jaxpr, body.constants, *inputs)
+    return jax.core.eval_jaxpr(body.jaxpr, body.constants, *inputs)
 
 
 def like(values: np.ndarray, array: Any) -> Any:
@@ -114,7 +116,7 @@ def may_be_code(parameter: object) -> bool:
     """Whether it is a function, or holds one."""
     if type(parameter) in (tuple, list):
         return any(map(may_be_code, parameter))  # type: ignore[call-overload]
-    return isinstance(parameter, linear_util.WrappedFun) or (callable(parameter) and not isinstance(parameter, type))
+    return isinstance(parameter, WrappedFun) or (callable(parameter) and not isinstance(parameter, type))
 
 
 @guarded
@@ -125,7 +127,7 @@ def outermost_params(traced: jax.stages.Traced) -> dict[str, Any]:
 
 def blank_equation(name: str) -> JaxprEqn:
     """It has no operands, results or source."""
-    return core.new_jaxpr_eqn([], [], core.Primitive(name), {}, core.no_effects)
+    return public_core.new_jaxpr_eqn([], [], Primitive(name), {}, public_core.no_effects)
 
 
 @functools.lru_cache(maxsize=64)
@@ -155,7 +157,7 @@ def placements(params: Mapping[str, Any], side: str) -> list[Any]:
 
 def stand_in(value: object) -> object:
     """For JAX's objects that cannot be pickled or that hold source positions: what matters of them."""
-    if isinstance(value, linear_util.WrappedFun):
+    if isinstance(value, WrappedFun):
         return value.f, value.transforms, value.params
     if isinstance(value, jax.stages.Traced):
         return value.jaxpr, value.in_tree, value.out_tree
@@ -165,11 +167,11 @@ def stand_in(value: object) -> object:
         return f"{value.platform}:{value.id}"
     if isinstance(value, jax.sharding.Mesh):
         return value.abstract_mesh, value.devices.tolist()
-    if isinstance(value, core.DebugInfo | source_info_util.SourceInfo | source_info_util.Traceback):
+    if isinstance(value, public_core.DebugInfo | SourceInfo | source_info_util.Traceback):
         return None
-    if isinstance(value, core.Primitive):
+    if isinstance(value, Primitive):
         return value.name
-    if isinstance(value, core.AbstractValue | jax.sharding.AbstractMesh | jax.sharding.PartitionSpec):
+    if isinstance(value, jax.core.AbstractValue | jax.sharding.AbstractMesh | jax.sharding.PartitionSpec):
         return repr(value)
     return value
 
@@ -177,7 +179,7 @@ def stand_in(value: object) -> object:
 def without_refs(jaxpr: AnyJaxpr) -> AnyJaxpr:
     """Each ref becomes a plain value. Refs among the inputs come back as further outputs."""
     inner = opened(jaxpr)
-    has_refs = any(isinstance(var.aval, state_types.AbstractRef) for var in inner.invars) or any(
+    has_refs = any(isinstance(var.aval, jax.ref.AbstractRef) for var in inner.invars) or any(
         isinstance(effect, state_types.RefEffect | core.InternalMutableArrayEffect)
         for eqn in inner.eqns
         for effect in eqn.effects

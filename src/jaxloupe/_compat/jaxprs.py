@@ -9,17 +9,17 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.source_info_util import new_source_info
 
 from jaxloupe._compat.private import guarded, private_module
 from jaxloupe._compat.shardings import differing_axes
+from jaxloupe._compat.versions import public_core
 from jaxloupe.core import traits
 from jaxloupe.core.array_type import ArrayType
 from jaxloupe.core.order import post_order
 
-core = private_module("jax._src.core")
 dtypes = private_module("jax._src.dtypes")
 partial_eval = private_module("jax._src.interpreters.partial_eval")
-source_info_util = private_module("jax._src.source_info_util")
 
 T = TypeVar("T")
 AnyJaxpr = Jaxpr | ClosedJaxpr
@@ -95,8 +95,8 @@ def _expanded(eqn: JaxprEqn) -> list[SubJaxpr]:
     """A hijax primitive keeps its Jaxprs to itself, so its body is what it expands to."""
     inputs: list[Any] = [Var(operand.aval) for operand in eqn.invars]
     outputs = [Var(result.aval) for result in eqn.outvars]
-    alone = eqn.replace(invars=inputs, outvars=outputs, source_info=source_info_util.new_source_info())
-    debug = core.DebugInfo("jaxloupe", operation_name(eqn), None, None)
+    alone = eqn.replace(invars=inputs, outvars=outputs, source_info=new_source_info())
+    debug = public_core.DebugInfo("jaxloupe", operation_name(eqn), None, None)
     high = Jaxpr([], inputs, outputs, [alone], eqn.effects, debug, True)
     try:
         low = partial_eval.lower_jaxpr2(ClosedJaxpr(high, ()))

@@ -9,14 +9,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
+from jax.extend.linear_util import WrappedFun
 
 from jaxloupe._compat import equations
 from jaxloupe._compat.jaxprs import AnyJaxpr
 from jaxloupe._compat.private import guarded, private_module
 from jaxloupe._compat.stacks import Tag
+from jaxloupe._compat.versions import public_core
 from jaxloupe.core.functions import closure_of
 
-core = private_module("jax._src.core")
 linear_util = private_module("jax._src.linear_util")
 
 
@@ -57,9 +58,9 @@ def _is_inexact(aval: Any) -> bool:
 @guarded
 def unwrapped(value: object) -> tuple[Any, Any] | None:
     """For JAX's wrappers: the function, and the fixed arguments that it is given. Bookkeeping has neither."""
-    if isinstance(value, linear_util.WrappedFun):
+    if isinstance(value, WrappedFun):
         return value.f, (value.transforms, value.params)
-    if isinstance(value, (linear_util.Store, linear_util.EqualStore, core.DebugInfo, Tag)):
+    if isinstance(value, (linear_util.Store, linear_util.EqualStore, public_core.DebugInfo, Tag)):
         return None, None
     if isinstance(value, functools.partial) and value.args and isinstance(value.args[0], Tag):
         return None, None  # It notes the operands of one call.

@@ -16,6 +16,13 @@ from typing import Any
 import jax
 from jax.extend import linear_util
 from jax.extend.core import JaxprEqn
+from jax.extend.source_info_util import (
+    NameStack,
+    SourceInfo,
+    current as current_source_info,
+    current_name_stack,
+    set_name_stack,
+)
 
 from jaxloupe._compat.private import guarded, private_module
 from jaxloupe.core import traits
@@ -50,12 +57,12 @@ class Tag:
 
 def name_stack() -> tuple[Any, ...]:
     """The entries that an operation traced now would get, outermost first."""
-    return source_info_util.current_name_stack().stack
+    return current_name_stack().stack
 
 
 def tagged(tag: Tag) -> AbstractContextManager[None]:
     entries: tuple[Any, ...] = (*name_stack(), tag)
-    return source_info_util.set_name_stack(source_info_util.NameStack(entries))
+    return set_name_stack(NameStack(entries))
 
 
 def is_scope(entry: object) -> bool:
@@ -73,7 +80,7 @@ def vmaps_in(entries: Iterable[Any]) -> int:
 
 def current_traceback() -> Traceback:
     """The traceback that an operation traced now would get."""
-    return source_info_util.current().traceback
+    return current_source_info().traceback
 
 
 @guarded
@@ -134,7 +141,7 @@ def _one_thread() -> ThreadPoolExecutor:
 
 
 def source_info(traceback: Traceback, entries: Iterable[Any] = ()) -> Any:
-    return source_info_util.SourceInfo(traceback, source_info_util.NameStack(tuple(entries)))
+    return SourceInfo(traceback, NameStack(tuple(entries)))
 
 
 def source_of(eqn: JaxprEqn) -> tuple[Traceback | None, tuple[Any, ...]]:

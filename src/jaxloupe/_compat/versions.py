@@ -1,8 +1,14 @@
-"""Parameters that JAX versions spell differently, although they mean the same."""
+"""Names and parameters that JAX versions spell differently, although they mean the same."""
 
 from __future__ import annotations
 
 from typing import Any
+
+import jax
+import jax.extend.core
+
+public_core: Any = jax.extend.core if jax.__version_info__ >= (0, 10) else jax.core
+"""The public home of `DebugInfo`, `new_jaxpr_eqn` and `no_effects`, which JAX 0.10 moved."""
 
 _DEFAULTS = {
     ("random_bits", "num_streams"): 1,
