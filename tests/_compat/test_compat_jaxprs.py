@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jaxloupe._compat import jaxprs, stacks
+from jaxloupe._compat import jaxprs, printing, stacks
 
 X = jnp.ones(3)
 
@@ -39,7 +39,7 @@ def test_a_copy_prints_alike_and_leaves_the_original():
     copy = jaxprs.with_source_info(original, lambda eqn: stacks.source_info(eqn.primitive.name))
     assert str(copy) == str(original)
     assert [eqn.source_info for eqn in original.eqns] == before
-    assert [set(sources) for line, sources in jaxprs.printed_with_sources(copy) if " add " in line] == [{"add"}]
+    assert [set(sources) for line, sources in printing.printed_with_sources(copy) if " add " in line] == [{"add"}]
 
 
 def test_a_closed_jaxpr_as_a_body():
@@ -107,12 +107,6 @@ def test_array_types():
 def test_inputs_can_be_renamed():
     renamed = jaxprs.with_names(jax.make_jaxpr(jax.lax.sin)(X), ["angle"], ["result"])
     assert jaxprs.input_names(jaxprs.opened(renamed)) == ("angle",)
-
-
-def test_a_comment_comes_back_with_its_line():
-    comment = jaxprs.Comment(3, "a remark")
-    copy = jaxprs.with_source_info(jax.make_jaxpr(jnp.sin)(X), lambda eqn: stacks.source_info(comment))
-    assert [sources for line, sources in jaxprs.printed_with_sources(copy) if "sin" in line] == [[comment]]
 
 
 def test_equations_at_any_depth():

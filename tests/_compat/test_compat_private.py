@@ -50,7 +50,7 @@ def test_stacking_outlives_a_name_that_tracing_needs():
         import jaxloupe as jl
         print(jl.tree_stack([jnp.ones(2)] * 3).shape)
         try:
-            jl.trace(jax.lax.sin, 1.0).text("hlo")
+            jl.trace(jax.grad(jax.lax.sin), 1.0).text("hlo")
         except jl.JaxloupeError as error:
             print(error)
     """

@@ -28,3 +28,10 @@ def test_a_value_is_made_to_vary():
 
     spread = jax.shard_map(local, mesh=MESH, in_specs=jax.P("data"), out_specs=jax.P("data"))
     assert jax.eval_shape(spread, jnp.ones(4)).size == 4
+
+
+def test_only_a_named_sharding_with_axes_is_on_a_mesh():
+    on_mesh = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), ("d",)), jax.P())
+    plain = jax.numpy.ones(2)
+    candidates = [on_mesh, plain.sharding, jax.typeof(plain).sharding, None]
+    assert list(map(shardings.is_on_mesh, candidates)) == [True, False, False, False]

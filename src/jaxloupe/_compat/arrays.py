@@ -22,6 +22,7 @@ lax = private_module("jax._src.lax.lax")
 sharding_impls = private_module("jax._src.sharding_impls")
 xla_client = private_module("jaxlib.xla_client")
 
+# With `map`, these read thousands of arrays without running Python code for each.
 _aval = operator.attrgetter("aval")
 _committed = operator.attrgetter("_committed")
 _sharding = operator.attrgetter("_sharding")
@@ -29,13 +30,16 @@ _sharding = operator.attrgetter("_sharding")
 
 @functools.cache
 def concrete_type() -> Any:
-    """Comparing with it is much faster than `isinstance(x, jax.Array)`, and leaves out tracers and keys."""
+    """Returns the class of concrete JAX arrays.
+
+    Comparing types with it is much faster than `isinstance(x, jax.Array)`, and leaves out tracers and keys.
+    """
     return private_module("jax._src.array").ArrayImpl
 
 
 @guarded
 def all_alike(arrays: Sequence[Any]) -> bool:
-    """Whether concrete arrays agree in type and placement. No Python runs for each array."""
+    """Returns whether concrete arrays all have the same type and placement."""
     if len(set(map(_aval, arrays))) > 1 or len(set(map(_committed, arrays))) > 1:
         return False
     if not arrays[0].committed and is_on_one_local_cpu(arrays[0]) and jax.default_backend() == "cpu":
@@ -46,7 +50,7 @@ def all_alike(arrays: Sequence[Any]) -> bool:
 
 @guarded
 def common_free_type(leaves: Sequence[Any]) -> Any:
-    """The type of these, if all are concrete arrays of one type that are committed to no device. Otherwise None."""
+    """Returns the common type of the leaves, or None unless all are uncommitted concrete arrays of one type."""
     if operator.countOf(map(type, leaves), concrete_type()) < len(leaves) or any(map(_committed, leaves)):
         return None
     aval = leaves[0].aval
@@ -54,7 +58,7 @@ def common_free_type(leaves: Sequence[Any]) -> Any:
 
 
 def outside_any_trace() -> AbstractContextManager[Any]:
-    """Inside it, operations on concrete arrays run at once, even under jit."""
+    """Returns a context in which operations on concrete arrays run at once, even under `jit`."""
     return jax.core.eval_context()
 
 
@@ -63,28 +67,32 @@ def is_tracing() -> bool:
 
 
 def converted(array: Any, dtype: Any, weak_type: bool) -> Shaped[Array, "..."]:
-    """`lax.convert_element_type`, which can also give a weak type."""
+    """Converts an array as `lax.convert_element_type` does, but can also give it a weak type."""
     return lax._convert_element_type(array, dtype, weak_type, warn_on_complex_to_real_cast=False)
 
 
 def without_keys(array: Any) -> Any:
-    """An array of random keys as its words, which NumPy can hold. Anything else as it is."""
+    """Returns the raw data of an array of random keys, which NumPy can hold. Other arrays are returned as they are."""
     is_key = jax.dtypes.issubdtype(getattr(array, "dtype", float), jax.dtypes.prng_key)
     return jax.random.key_data(array) if is_key else array
 
 
 def abstract(shape: tuple[int, ...], dtype: Any, weak_type: bool, like: Any = None) -> Any:
-    """A type that `jax.make_jaxpr` takes. Inside `shard_map`, it varies over the devices as the vector `like` does."""
+    """Returns an abstract array that `jax.make_jaxpr` accepts.
+
+    Inside `shard_map`, it varies over the same mesh axes as the vector `like`.
+    """
     base = jax.core.ShapedArray((), dtype) if like is None else abstract_row(like)
     return base.update(shape=shape, dtype=dtype, weak_type=weak_type)
 
 
 def abstract_row(array: Any) -> Any:
-    """The type that `vmap` gives a row."""
+    """Returns the type that a row of the array has under `vmap`."""
     return core.mapped_aval(array.shape[0], 0, shaped_abstractify(array))
 
 
 def is_one_device(sharding: Any) -> bool:
+    # The public name of this class is deprecated since JAX 0.12.
     return type(sharding) is sharding_impls.SingleDeviceSharding
 
 
@@ -106,12 +114,15 @@ def _shaped_array(shape: tuple[int, ...], dtype: Any, weak_type: bool) -> Any:
 def from_host(
     values: Sequence[np.ndarray], weak_type: bool, committed_to: Any, *, copy: bool
 ) -> list[Shaped[Array, "..."]]:
-    """`jax.device_put` of equally shaped arrays to one device. It can give weak types, at a quarter the cost.
+    """Puts NumPy arrays of one shape and dtype on one device.
 
-    `committed_to` is a single-device sharding, or None to leave them uncommitted.
+    Unlike `jax.device_put` it can give weak types, and it takes a quarter of the time. `committed_to` is a
+    single-device sharding, or None to leave the arrays uncommitted.
     """
     sharding = committed_to or sharding_impls.SingleDeviceSharding(get_default_device())
-    devices, committed = list(sharding.device_set), committed_to is not None
-    put, aval = xla_client.batched_device_put, _shaped_array(values[0].shape, values[0].dtype, weak_type)
+    devices = list(sharding.device_set)
+    committed = committed_to is not None
+    put = xla_client.batched_device_put
+    aval = _shaped_array(values[0].shape, values[0].dtype, weak_type)
     with config.explicit_device_put_scope():
         return [put(aval, sharding, [value], devices, committed, copy) for value in values]

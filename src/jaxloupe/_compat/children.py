@@ -8,6 +8,10 @@ from types import ModuleType
 
 
 def script_command(script: ModuleType) -> tuple[list[str], dict[str, str]]:
-    """The command and its environment. The child finds the packages that we would, however they came onto the path."""
+    """Returns the command and the environment that run a script.
+
+    The child gets our `sys.path`, so that it finds the same packages however they came onto it.
+    """
     env = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    # -P keeps the script's folder off the path, where our modules would shadow others.
     return [sys.executable, "-P", str(script.__file__)], env

@@ -1,4 +1,4 @@
-"""XLA's module objects expose neither metadata nor callees, so we read the proto they serialize to."""
+"""Reading XLA's modules through their protos, since the Python objects expose neither metadata nor callees."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ _SCHEMA = {
     },
     "Assigned": {1: "int64 buffer_id", 2: "int64 offset", 3: "int64 size"},
 }
-_TUPLE = 13
+_TUPLE = 13  # In XLA's enum `PrimitiveType`.
 _read = message_reader(_SCHEMA)
 
 
@@ -66,24 +66,32 @@ def module_proto(module: Any) -> Any:
 
 
 def local_id(instruction_id: int) -> int:
-    """An instruction's id holds its computation's in the upper half; operand ids may or may not."""
+    """Returns an instruction's id within its computation.
+
+    The upper half of an instruction's id is its computation's. The id of an operand may or may not have that half.
+    """
     return instruction_id & 0xFFFFFFFF
 
 
 def scheduled_computations(proto: Any) -> Iterator[tuple[Any, Sequence[Any]]]:
-    """Each computation after its callees, with its instructions in the order they run, if that is settled."""
+    """Yields each computation after its callees, with its instructions in the order of the schedule if it has one."""
     sequences = {entry.computation_id: entry.sequence.instruction_ids for entry in proto.schedule.entries}
     for computation in proto.computations:
-        places = {local_id(number): place for place, number in enumerate(sequences.get(computation.id, ()))}
-        if len(places) == len(computation.instructions):
-            yield computation, sorted(computation.instructions, key=lambda i: places[local_id(i.id)])
-        else:
-            yield computation, computation.instructions
+        instructions = computation.instructions
+        sequence = sequences.get(computation.id, ())
+        positions = {local_id(instruction_id): position for position, instruction_id in enumerate(sequence)}
+        if len(positions) == len(instructions):
+            instructions = sorted(instructions, key=lambda instruction: positions[local_id(instruction.id)])
+        yield computation, instructions
 
 
 def donations(module: Any) -> dict[int, int]:
-    """For each result that is written over a parameter, that parameter's number."""
-    return {next(iter(e.output_index), 0): e.parameter_number for e in module_proto(module).aliases.entries}
+    """Maps the position of each result that reuses a donated parameter's buffer to that parameter's number."""
+    parameters = {}
+    for alias in module_proto(module).aliases.entries:
+        result = alias.output_index[0] if alias.output_index else 0  # A single result is not in a tuple.
+        parameters[result] = alias.parameter_number
+    return parameters
 
 
 def assignment_proto(serialized: bytes) -> Any:
@@ -91,20 +99,26 @@ def assignment_proto(serialized: bytes) -> Any:
 
 
 def saved_assignment(content: bytes) -> tuple[bytes, Any]:
-    """The buffer assignment in a saved proto, and the module as saved: parsing it may renumber its instructions."""
+    """Returns the serialized buffer assignment in a saved proto, and the module's proto as it was saved.
+
+    The assignment refers to the saved ids of instructions, which XLA's parser may change.
+    """
     module, assignment = _unwrapped(content)
     return assignment, _read("Module", module)
 
 
 def array_paths(shape: Any) -> list[tuple[int, ...]]:
-    """Where each array is in a nested tuple, in the order that they are printed."""
+    """Returns the index path of each array in a nested tuple, in the order in which they are printed."""
     if shape.element_type != _TUPLE:
         return [()]
-    return [(index, *path) for index, element in enumerate(shape.elements) for path in array_paths(element)]
+    paths = []
+    for index, element in enumerate(shape.elements):
+        paths += [(index, *path) for path in array_paths(element)]
+    return paths
 
 
 def module_text(module: Any) -> str:
-    """XLA's listing, without metadata."""
+    """Returns XLA's listing, without metadata."""
     options = xla.HloPrintOptions()
     options.print_metadata = False
     return module.to_string(options)
@@ -115,23 +129,32 @@ def is_scheduled(module: Any) -> bool:
 
 
 def parse(kind: str, content: bytes) -> Any:
-    """A module from `"hlo"` text, a `"proto"`, or else StableHLO. Raises ValueError with the parser's complaint."""
+    """Parses `"hlo"` text, a `"proto"`, or for any other kind StableHLO, and returns the XLA module.
+
+    The parser runs in a child process, which a damaged module may crash. Raises ValueError with its complaint.
+    """
     command, env = script_command(hlo_parser)
-    content = _unwrapped(content)[0] if kind == "proto" else content
+    if kind == "proto":
+        content, _ = _unwrapped(content)
     while True:
-        done = subprocess.run([*command, kind], input=content, capture_output=True, env=env)
-        if done.returncode != hlo_parser.REFUSED:
-            break
-        complaint, before = done.stdout.decode(errors="replace"), content
-        if kind != "hlo" or (content := respelled(content, complaint)) == before:
+        child = subprocess.run([*command, kind], input=content, capture_output=True, env=env)
+        if child.returncode == 0:
+            return xla.HloModule.from_serialized_hlo_module_proto(child.stdout)
+        if child.returncode != hlo_parser.REFUSED:
+            raise ValueError(f"XLA's parser ended with status {child.returncode}")
+        complaint = child.stdout.decode(errors="replace")
+        # Text from another version of XLA may parse once a harmless attribute is gone.
+        mended = respelled(content, complaint) if kind == "hlo" else content
+        if mended == content:
             raise ValueError(complaint)
-    if done.returncode != 0:
-        raise ValueError(f"XLA's parser ended with status {done.returncode}")
-    return xla.HloModule.from_serialized_hlo_module_proto(done.stdout)
+        content = mended
 
 
 def _unwrapped(content: bytes) -> tuple[bytes, bytes]:
-    """An `HloProto` has a module and its buffer assignment, and an `HloSnapshot` has an `HloProto`."""
+    """Returns the serialized module and buffer assignment, through up to two wrappers.
+
+    An `HloProto` has a module and its buffer assignment, and an `HloSnapshot` has an `HloProto`.
+    """
     assignment = b""
     for _ in range(3):
         if any(computation.instructions for computation in _read("Module", content).computations):

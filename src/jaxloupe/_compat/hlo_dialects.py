@@ -1,4 +1,4 @@
-"""What other front ends and other versions of XLA print in HLO text, and the installed parser may refuse."""
+"""Rewriting HLO text from other front ends and other versions of XLA, so that the installed parser accepts it."""
 
 from __future__ import annotations
 
@@ -24,7 +24,10 @@ _RESPELLINGS = {
 
 
 def respelled(content: bytes, complaint: str) -> bytes:
-    """The text without the cause of this complaint, if it is a harmless one. Every line keeps its number."""
+    """Returns the text without the cause of the parser's complaint, if that is harmless, and otherwise unchanged.
+
+    Every line keeps its number.
+    """
     for cause, (old, new) in _RESPELLINGS.items():
         if cause in complaint:
             return _replaced_outside_strings(content, old, new)
@@ -32,4 +35,10 @@ def respelled(content: bytes, complaint: str) -> bytes:
 
 
 def _replaced_outside_strings(content: bytes, old: bytes, new: bytes) -> bytes:
-    return re.sub(rb"(%b)|%b" % (_STRING, old), lambda found: found[1] or new + b"\n" * found[0].count(b"\n"), content)
+    def replacement(match: re.Match[bytes]) -> bytes:
+        string = match[1]
+        if string:
+            return string
+        return new + b"\n" * match[0].count(b"\n")
+
+    return re.sub(rb"(%b)|%b" % (_STRING, old), replacement, content)

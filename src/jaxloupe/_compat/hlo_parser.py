@@ -1,6 +1,7 @@
-"""XLA's and MLIR's parsers: a module in some format on stdin, and its proto on stdout.
+"""A script that parses a module from stdin with XLA's or MLIR's parser, and writes its proto to stdout.
 
-A script, run by its path: some damaged modules make XLA abort the process, and `-m` would import JAX.
+It has a process of its own because some damaged modules make XLA abort. It is run by its path because `-m` would import
+JAX.
 """
 
 import sys
@@ -27,7 +28,7 @@ def _parsed(kind: str, content: bytes) -> Any:
 def main(kind: str) -> int:
     try:
         proto = _parsed(kind, sys.stdin.buffer.read()).as_serialized_hlo_module_proto()
-        _parsed("proto", proto).to_string()  # As the parent is about to.
+        _parsed("proto", proto).to_string()  # The parent does this next, so any crash must happen here first.
     except (RuntimeError, ValueError) as error:
         sys.stdout.buffer.write(str(error).encode(errors="replace"))
         return REFUSED

@@ -1,5 +1,7 @@
-"""A linear map that brings its own transpose. `jax.custom_derivatives.linear_call` has no rule for `vmap`, nor for
-a second derivative."""
+"""A primitive for a linear map that brings its own transpose.
+
+`jax.custom_derivatives.linear_call` does the same, but has no rule for `vmap` or for a second derivative.
+"""
 
 from __future__ import annotations
 
@@ -14,9 +16,10 @@ _linear_map = Primitive("linear_map")
 
 
 def linear_map(apply: Callable[..., Any], transposed: Callable[..., Any], like: Any, x: Any, *others: Any) -> Any:
-    """`apply(x, *others)`, which has the type of `like`. Its transpose in `x` is `transposed(cotangent, *others)`.
+    """Returns `apply(x, *others)`, which must have the type of `like`.
 
-    Neither function may close over a tracer. Any transformation but a transpose leaves plain `apply` behind.
+    Its transpose in `x` is `transposed(cotangent, *others)`. Neither function may close over a tracer. Every
+    transformation but transposition replaces the primitive by a plain call of `apply`.
     """
     return _linear_map.bind(x, *others, apply=apply, transposed=transposed, aval=jax.typeof(like))
 
@@ -30,7 +33,8 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, apply: Callable[...
 
 
 def _transpose(cotangent: Any, x: Any, *others: Any, transposed: Callable[..., Any], **_: Any) -> list[Any]:
-    return [None if type(cotangent) is ad.Zero else transposed(cotangent, *others), *[None] * len(others)]
+    x_cotangent = None if type(cotangent) is ad.Zero else transposed(cotangent, *others)
+    return [x_cotangent] + [None] * len(others)
 
 
 def _batched(operands: Sequence[Any], axes: Sequence[int | None], *, apply: Callable[..., Any], **_: Any) -> Any:

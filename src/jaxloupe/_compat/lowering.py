@@ -20,7 +20,10 @@ _READ_WHEN_LOWERING = "enable_x64 default_device default_matmul_precision threef
 
 
 class LoweringConfig:
-    """JAX's settings as they are now. Stages are lazy, so a `with` block may have ended before lowering."""
+    """A snapshot of the JAX settings that lowering reads.
+
+    Stages are computed lazily, so the user's `with` block may have ended by the time of lowering.
+    """
 
     def __init__(self) -> None:
         options = [getattr(config, name) for name in _READ_WHEN_LOWERING.split()]
@@ -37,6 +40,7 @@ class LoweringConfig:
 @guarded
 def lower(traced: jax.stages.Traced, edit: Callable[[AnyJaxpr], AnyJaxpr], platform: str | None) -> Any:
     """Lowers `edit(jaxpr)` in place of the traced Jaxpr, with hijax primitives expanded and whole stacks."""
+    # `lojax` is the trace with hijax primitives expanded. Copies leave the caller's trace as it is.
     low = copy.copy(traced.lojax)
     low._params = {**low._params, "jaxpr": edit(low.jaxpr)}
     edited = copy.copy(traced)
@@ -57,27 +61,37 @@ def compile_lowered(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
 
 @guarded
 def compiles_for(lowered: Any, platform: str) -> bool:
-    """`compile()` uses the backend of the arguments, whichever platform was lowered for."""
+    """Returns whether `compile()` would target `platform`.
+
+    It uses the backend of the arguments, whichever platform the function was lowered for.
+    """
     return lowered._lowering.compile_args["backend"] is jax.extend.backend.get_backend(platform)
 
 
 @guarded
 def kept_inputs(lowered: Any) -> list[int]:
-    """The Jaxpr inputs that became the module's last parameters. Unused ones are dropped."""
-    hoisted = len(lowered._lowering.const_args)
-    return [i - hoisted for i in sorted(lowered._lowering.compile_args["kept_var_idx"]) if i >= hoisted]
+    """Returns the positions of the Jaxpr inputs that became the module's last parameters. JAX drops unused ones."""
+    constant_count = len(lowered._lowering.const_args)
+    return [i - constant_count for i in sorted(lowered._lowering.compile_args["kept_var_idx"]) if i >= constant_count]
 
 
 @guarded
 def refs(lowered: Any) -> tuple[int, list[int]]:
-    """How many captured refs follow the kept inputs, and which of all those follow the outputs, as refs do."""
-    mutation, hoisted = lowered._lowering.compile_args["mut"], len(lowered._lowering.const_args)
-    return (len(mutation.in_mut), [i - hoisted for i in mutation.out_mut if i is not None]) if mutation else (0, [])
+    """Returns the number of captured refs, and the positions of the inputs that are refs.
+
+    The module takes captured refs as parameters after the kept inputs, which the positions count too. It returns the
+    final value of each ref after its outputs.
+    """
+    mutation = lowered._lowering.compile_args["mut"]
+    if not mutation:
+        return 0, []
+    constant_count = len(lowered._lowering.const_args)
+    return len(mutation.in_mut), [i - constant_count for i in mutation.out_mut if i is not None]
 
 
 @guarded
 def shardings(compiled: Any) -> list[Any]:
-    """Of all inputs and outputs. The public properties fail if there is a ref among them."""
+    """Returns the shardings of all inputs and outputs. The public properties fail if there is a ref among them."""
     return [*compiled._executable._in_shardings, *compiled._executable._out_shardings]
 
 
@@ -92,7 +106,7 @@ def optimized_hlo(compiled: Any) -> Any:
 
 
 def allocated_bytes(compiled: Any) -> int | None:
-    """What XLA's buffer assignment sets aside on one device. Its `peak_memory_in_bytes` misses temporaries."""
+    """Returns the bytes that XLA allocates on one device. Its `peak_memory_in_bytes` misses temporaries."""
     stats = compiled.memory_analysis()
     if stats is None:
         return None
@@ -102,11 +116,11 @@ def allocated_bytes(compiled: Any) -> int | None:
 
 
 def buffer_assignment(compiled: Any) -> bytes:
-    """A serialized `BufferAssignmentProto`. Empty if this backend or version of JAX gives none."""
+    """Returns a serialized `BufferAssignmentProto`, which is empty if this backend or version of JAX gives none."""
     return getattr(compiled.memory_analysis(), "serialized_buffer_assignment_proto", b"")
 
 
 @guarded
 def stablehlo_with_locations(lowered: Any) -> str:
-    """Line for line as `as_text()`, with `loc(...)` added and lines that define location aliases."""
+    """Returns the lines of `as_text()` with `loc(...)` added, and further lines that define location aliases."""
     return lowered.compiler_ir("stablehlo").operation.get_asm(enable_debug_info=True, large_elements_limit=16)

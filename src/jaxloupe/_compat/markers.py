@@ -1,4 +1,4 @@
-"""An operation that does nothing, and so lets a value and its gradient be found after any transformation."""
+"""An identity primitive, by which a value and its gradient can be found after any transformation."""
 
 from __future__ import annotations
 
@@ -14,9 +14,10 @@ _marker = Primitive(traits.PROBE)
 
 
 def marked(value: Any, mark: object) -> Any:
-    """Its equation has the parameters `mark`, `role` and `batch_axes`.
+    """Returns `value` unchanged, and leaves an equation with the parameters `mark`, `role` and `batch_axes`.
 
-    The role is `"value"`, `"tangent"` or `"gradient"`. Each `vmap` around it adds where its axis is, outermost first.
+    The role is `"value"`, `"tangent"` or `"gradient"`. `batch_axes` has the position of the axis of each `vmap` around
+    the equation, outermost first.
     """
     return _marker.bind(value, mark=mark, role="value", batch_axes=())
 
@@ -29,8 +30,9 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, role: str, **params
 
 
 def _transpose(cotangent: Any, _: Any, *, role: str, **params: Any) -> list[Any]:
-    is_wanted = role == "tangent" and type(cotangent) is not ad.Zero
-    return [_marker.bind(cotangent, role="gradient", **params) if is_wanted else cotangent]
+    if role == "tangent" and type(cotangent) is not ad.Zero:
+        cotangent = _marker.bind(cotangent, role="gradient", **params)
+    return [cotangent]
 
 
 def _batched(operands: Sequence[Any], axes: Sequence[int], *, batch_axes: tuple[int, ...], **params: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Reaching for private names only when they are needed, so that losing one costs only the feature that needs it."""
+"""Looks up private names only when they are needed, so that losing one costs only the feature that needs it."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 class _PrivateModule:
-    """From its first use it shares the module's dict, so only a missing name costs a call."""
+    """A proxy for a module, which raises `UnsupportedVersionError` if the module or a name in it is missing."""
 
     __slots__ = ("__dict__", "_module_name")
 
@@ -27,6 +27,7 @@ class _PrivateModule:
             raise AttributeError(name)
         try:
             module = importlib.import_module(self._module_name)
+            # Hot loops read these names. With the module's own dict, later reads skip this method.
             object.__setattr__(self, "__dict__", vars(module))
             return getattr(module, name)
         except (ImportError, AttributeError) as error:
@@ -37,20 +38,25 @@ class _PrivateModule:
 
 
 def private_module(name: str) -> Any:
+    """Returns a proxy that imports the module on first use."""
     return _PrivateModule(name)
 
 
 def guarded(fun: Callable[P, T]) -> Callable[P, T]:
-    """For a function that reads private attributes of JAX's objects. Errors from deeper down pass through."""
+    """Decorates a function that reads private attributes or parameters of JAX's objects.
+
+    If one is missing, the function raises `UnsupportedVersionError`. Errors from the code that it calls pass through.
+    """
 
     @functools.wraps(fun)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         try:
             return fun(*args, **kwargs)
         except (AttributeError, KeyError, TypeError) as error:
-            *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+            innermost_frame, _ = list(traceback.walk_tb(error.__traceback__))[-1]
             # JAX takes its own frames out of a traceback, and says so in a note or a cause.
-            if frame.f_globals is not fun.__globals__ or error.__cause__ or hasattr(error, "__notes__"):
+            is_filtered = error.__cause__ is not None or hasattr(error, "__notes__")
+            if is_filtered or innermost_frame.f_globals is not fun.__globals__:
                 raise
             raise UnsupportedVersionError(f"what `{fun.__name__}` reads ({error})") from error
 

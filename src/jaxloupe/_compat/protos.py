@@ -11,25 +11,14 @@ Schema = Mapping[str, Mapping[int, str]]
 
 
 def message_reader(schema: Schema) -> Callable[[str, bytes], Any]:
-    """Reads the message of a name, which is empty if the data is damaged. Nothing is imported or built until then."""
+    """Returns a function that parses the message of a given name. Damaged data gives an empty message.
+
+    Protobuf is not imported until that function is first called.
+    """
 
     @functools.cache
     def pool() -> Any:
-        from google.protobuf import descriptor_pb2, descriptor_pool
-
-        Field = descriptor_pb2.FieldDescriptorProto
-        file = descriptor_pb2.FileDescriptorProto(name="xla.proto", syntax="proto3")
-        for message_name, fields in schema.items():
-            message = file.message_type.add(name=message_name)
-            for number, declaration in fields.items():
-                kind, name = declaration.lstrip("*").split()
-                label = Field.LABEL_REPEATED if declaration.startswith("*") else Field.LABEL_OPTIONAL
-                own = {"type_name": f".{kind}"} if kind in schema else {"type": f"TYPE_{kind.upper()}"}
-                message.field.add(name=name, number=number, label=label, **own)
-        # A pool of our own cannot clash with the XLA protos that TensorFlow registers.
-        ours = descriptor_pool.DescriptorPool()
-        ours.Add(file)
-        return ours
+        return _descriptor_pool(schema)
 
     def read(name: str, content: bytes) -> Any:
         from google.protobuf import message, message_factory
@@ -41,3 +30,23 @@ def message_reader(schema: Schema) -> Callable[[str, bytes], Any]:
             return message_class()
 
     return read
+
+
+def _descriptor_pool(schema: Schema) -> Any:
+    from google.protobuf import descriptor_pb2, descriptor_pool
+
+    Field = descriptor_pb2.FieldDescriptorProto
+    file = descriptor_pb2.FileDescriptorProto(name="xla.proto", syntax="proto3")
+    for message_name, fields in schema.items():
+        message = file.message_type.add(name=message_name)
+        for number, declaration in fields.items():
+            type_name, name = declaration.lstrip("*").split()
+            label = Field.LABEL_REPEATED if declaration.startswith("*") else Field.LABEL_OPTIONAL
+            if type_name in schema:
+                message.field.add(name=name, number=number, label=label, type_name=f".{type_name}")
+            else:
+                message.field.add(name=name, number=number, label=label, type=f"TYPE_{type_name.upper()}")
+    # A pool of our own cannot clash with the XLA protos that TensorFlow registers.
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(file)
+    return pool

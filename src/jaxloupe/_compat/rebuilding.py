@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -12,41 +11,53 @@ from jax.extend.core import JaxprEqn
 
 from jaxloupe._compat import cache_misses, equations, jaxprs
 from jaxloupe._compat.private import guarded
+from jaxloupe._compat.shardings import is_on_mesh
 
 
 @guarded
 def context_of(eqn: JaxprEqn) -> contextlib.AbstractContextManager[Any]:
-    """The mesh and the settings that it was traced under."""
+    """Returns a context with the mesh and the settings that the equation was traced under."""
     return eqn.ctx.manager
 
 
 @guarded
 def closed_over_tracers(traced: jax.stages.Traced) -> list[Any]:
-    """They are the first inputs of its Jaxpr."""
+    """Returns the tracers that a traced function closed over. They are the first inputs of its Jaxpr."""
     return list(traced._consts)
 
 
 @guarded
 def shard_mapped(eqn: JaxprEqn, body: Callable[..., Any], more_specs: Any) -> Callable[..., Any]:
-    """The same `shard_map` of a body that returns a list of its results, and something more."""
+    """Maps `body` over devices as this `shard_map` equation does.
+
+    `body` returns a pair: a list of the equation's results, and further outputs whose specs are `more_specs`.
+    """
     params = eqn.params
-    specs = {"in_specs": tuple(params["in_specs"]), "out_specs": (list(params["out_specs"]), more_specs)}
     return jax.shard_map(
-        body, mesh=params["mesh"], axis_names=set(equations.manual_axes(eqn)), check_vma=params["check_vma"], **specs
+        body,
+        mesh=params["mesh"],
+        in_specs=tuple(params["in_specs"]),
+        out_specs=(list(params["out_specs"]), more_specs),
+        axis_names=set(equations.manual_axes(eqn)),
+        check_vma=params["check_vma"],
     )
 
 
 @guarded
 def has_shardings(jaxpr: jaxprs.AnyJaxpr) -> bool:
-    """Whether it, or a jit that is being traced around it, says that some array lies on a mesh."""
-    bodies = [body.jaxpr for body in jaxprs.nested(jaxpr)]
-    types = (var.aval for body in bodies for var in (*body.constvars, *body.invars))
-    jits = [miss.options for miss in cache_misses.calls_in_progress()]
-    settings = (
-        value for own in (*jits, *(eqn.params for body in bodies for eqn in body.eqns)) for value in own.values()
-    )
-    given = (own for value in settings for own in (value if type(value) in (tuple, list) else [value]))
-    return any(
-        isinstance(own, jax.NamedSharding) and not own.mesh.empty
-        for own in itertools.chain((getattr(aval, "sharding", None) for aval in types), given)
-    )
+    """Returns whether the Jaxpr, or a `jit` that is being traced around it, places some array on a mesh."""
+    for body in jaxprs.nested(jaxpr):
+        inputs = (*body.jaxpr.constvars, *body.jaxpr.invars)
+        if any(is_on_mesh(getattr(var.aval, "sharding", None)) for var in inputs):
+            return True
+        if any(_mentions_mesh(eqn.params) for eqn in body.jaxpr.eqns):
+            return True
+    return any(_mentions_mesh(call.options) for call in cache_misses.calls_in_progress())
+
+
+def _mentions_mesh(params: Mapping[str, Any]) -> bool:
+    for value in params.values():
+        items = value if type(value) in (tuple, list) else [value]
+        if any(map(is_on_mesh, items)):
+            return True
+    return False

@@ -16,7 +16,7 @@ _CHOSEN_AXIS = re.compile(r"'([^']*)'(?::\((\d+)\)(\d+))?")
 
 
 def device_groups(text: str) -> list[list[int]]:
-    """No groups means one group of all devices."""
+    """Returns the ids of the devices in each group. An empty list means one group of all devices."""
     if text.startswith(("mesh", "maximal_mesh")):
         return _over_mesh_axes(text)
     if "<=" in text:  # [4,2]<=[2,4]T(1,0)
@@ -30,6 +30,7 @@ def _numbers(text: str) -> list[int]:
 
 
 def _devices(text: str) -> Int[np.ndarray, " devices"]:
+    """Parses a list of ids, or an iota such as `[2,4]T(1,0)`: a range that is reshaped, transposed and flattened."""
     iota = _IOTA.search(text)
     if iota is None:
         return np.array(_numbers(text))
@@ -39,15 +40,23 @@ def _devices(text: str) -> Int[np.ndarray, " devices"]:
 
 
 def _over_mesh_axes(text: str) -> list[list[int]]:
-    """`mesh['a'=2,'b'=4], device_ids=([2,4]T(1,0)) {'b':(1)2}`. `(1)2` is a factor of 2, after factors of 1."""
-    mesh, _, chosen = text.rpartition(" {")
+    """Parses a mesh and the axes that a collective runs along: `mesh['a'=2,'b'=4], device_ids=([2,4]T(1,0)) {'b'}`.
+
+    `'b':(1)2` is a part of an axis: a factor of size 2, which follows factors whose product is 1.
+    """
+    mesh, _, chosen_axes = text.rpartition(" {")
     sizes = {name: int(size) for name, size in _MESH_AXIS.findall(mesh)}
-    count, order = math.prod(sizes.values()), mesh.partition("device_ids=")[2]
-    devices = _devices(order) if order else np.arange(count)
-    places = dict(zip(sizes, np.indices(tuple(sizes.values())).reshape(len(sizes), count), strict=True))
-    for name, before, factor in _CHOSEN_AXIS.findall(chosen):
+    device_count = math.prod(sizes.values())
+    order = mesh.partition("device_ids=")[2]
+    devices = _devices(order) if order else np.arange(device_count)
+
+    grid = np.indices(tuple(sizes.values())).reshape(len(sizes), device_count)
+    coordinates = dict(zip(sizes, grid, strict=True))
+    # With their coordinates along the chosen axes set to zero, the devices of a group have the same ones.
+    for name, size_before, factor in _CHOSEN_AXIS.findall(chosen_axes):
         size = int(factor or sizes[name])
-        after = sizes[name] // (int(before or 1) * size)
-        places[name] = places[name] - places[name] // after % size * after
-    groups = grouped(range(len(devices)), lambda position: tuple(place[position] for place in places.values()))
+        stride = sizes[name] // (int(size_before or 1) * size)
+        along_factor = coordinates[name] // stride % size
+        coordinates[name] = coordinates[name] - along_factor * stride
+    groups = grouped(range(len(devices)), lambda position: tuple(axis[position] for axis in coordinates.values()))
     return [devices[positions].tolist() for positions in groups.values()]

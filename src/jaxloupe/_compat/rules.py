@@ -1,4 +1,4 @@
-"""How an equation holds a custom derivative rule: as closures, some of which remember their first trace."""
+"""Reading the custom derivative rules of an equation. JAX keeps them in closures, some of which cache their trace."""
 
 from __future__ import annotations
 
@@ -22,11 +22,14 @@ linear_util = private_module("jax._src.linear_util")
 
 
 def holders_of(eqn: JaxprEqn) -> list[Any]:
+    """Returns the parameters that hold an equation's derivative rules."""
     return [eqn.params[key] for key in ("jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd") if key in eqn.params]
 
 
 def differentiable_operands(eqn: JaxprEqn) -> list[int]:
-    return [i for i, operand in enumerate(eqn.invars) if i >= eqn.params["num_consts"] and _is_inexact(operand.aval)]
+    """Returns the positions of the operands that a custom rule can differentiate."""
+    after_constants = range(eqn.params["num_consts"], len(eqn.invars))
+    return [i for i in after_constants if _is_inexact(eqn.invars[i].aval)]
 
 
 def traced_rule(eqn: JaxprEqn, varied: list[int]) -> AnyJaxpr:
@@ -36,8 +39,8 @@ def traced_rule(eqn: JaxprEqn, varied: list[int]) -> AnyJaxpr:
 
     def derivative(operands: list[Any], directions: list[Any]) -> Any:
         def call(*values: Any) -> list[Any]:
-            given = dict(zip(varied, values, strict=True))
-            results = equations.run(eqn, [given.get(i, operand) for i, operand in enumerate(operands)])
+            replaced = dict(zip(varied, values, strict=True))
+            results = equations.run(eqn, [replaced.get(i, operand) for i, operand in enumerate(operands)])
             return [result for result, var in zip(results, eqn.outvars, strict=True) if _is_inexact(var.aval)]
 
         point = [operands[i] for i in varied]
@@ -46,9 +49,12 @@ def traced_rule(eqn: JaxprEqn, varied: list[int]) -> AnyJaxpr:
         results, pull_back = jax.vjp(call, *point)
         return results, pull_back(directions)
 
-    directions = [types[i] for i in varied] if is_forward else [v.aval for v in eqn.outvars if _is_inexact(v.aval)]
+    if is_forward:
+        direction_types = [types[i] for i in varied]
+    else:
+        direction_types = [var.aval for var in eqn.outvars if _is_inexact(var.aval)]
     with eqn.ctx.manager:
-        return jax.make_jaxpr(derivative)(types, directions)
+        return jax.make_jaxpr(derivative)(types, direction_types)
 
 
 def _is_inexact(aval: Any) -> bool:
@@ -57,7 +63,10 @@ def _is_inexact(aval: Any) -> bool:
 
 @guarded
 def unwrapped(value: object) -> tuple[Any, Any] | None:
-    """For JAX's wrappers: the function, and the fixed arguments that it is given. Bookkeeping has neither."""
+    """Returns the function inside one of JAX's wrappers and the fixed arguments that it is given.
+
+    Both are None for objects that are only bookkeeping. The result is None for anything that is not JAX's.
+    """
     if isinstance(value, WrappedFun):
         return value.f, (value.transforms, value.params)
     if isinstance(value, (linear_util.Store, linear_util.EqualStore, public_core.DebugInfo, Tag)):
@@ -70,7 +79,10 @@ def unwrapped(value: object) -> tuple[Any, Any] | None:
 
 
 def memory_of(value: object) -> dict[Any, Any] | None:
-    """The traces that a holder has kept. Once that is emptied, it runs the rule again."""
+    """Returns the cache of traces of a memoized rule, or None for any other value.
+
+    Once the cache is emptied, JAX runs the rule again.
+    """
     if not inspect.isfunction(value) or value.__code__.co_qualname != "_memoize.<locals>.memoized":
         return None
     return closure_of(value).get("cells") if value.__globals__["__name__"].startswith("jax.") else None

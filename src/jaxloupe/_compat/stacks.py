@@ -56,11 +56,12 @@ class Tag:
 
 
 def name_stack() -> tuple[Any, ...]:
-    """The entries that an operation traced now would get, outermost first."""
+    """Returns the entries of the name stack that an operation traced now would get, outermost first."""
     return current_name_stack().stack
 
 
 def tagged(tag: Tag) -> AbstractContextManager[None]:
+    """Returns a context that adds `tag` to the name stack."""
     entries: tuple[Any, ...] = (*name_stack(), tag)
     return set_name_stack(NameStack(entries))
 
@@ -70,61 +71,82 @@ def is_scope(entry: object) -> bool:
 
 
 def differentiations(entries: Iterable[Any]) -> tuple[str, ...]:
-    transform = source_info_util.Transform
-    return tuple([own.name for own in entries if type(own) is transform and own.name in ("jvp", "transpose")])
+    """Returns `"jvp"` or `"transpose"` for each such transformation among the entries of a name stack."""
+    names = [entry.name for entry in entries if type(entry) is source_info_util.Transform]
+    return tuple([name for name in names if name in ("jvp", "transpose")])
 
 
 def vmaps_in(entries: Iterable[Any]) -> int:
-    return sum(type(own) is source_info_util.Transform and own.name == "vmap" for own in entries)
+    """Counts the `vmap`s among the entries of a name stack."""
+    return sum(type(entry) is source_info_util.Transform and entry.name == "vmap" for entry in entries)
 
 
 def current_traceback() -> Traceback:
-    """The traceback that an operation traced now would get."""
+    """Returns the traceback that an operation traced now would get."""
     return current_source_info().traceback
 
 
 @guarded
 def _raw_frames(traceback: Traceback | None) -> tuple[list[types.CodeType], list[int]]:
-    codes, offsets = ([], []) if traceback is None else traceback.raw_frames()
-    return codes if _HAS_TRACEBACK_SCOPE else [*itertools.takewhile(lambda c: not starts_a_body(c), codes)], offsets
+    """Returns the code and the bytecode offset of each frame, innermost first, up to the start of the traced body."""
+    if traceback is None:
+        return [], []
+    codes, offsets = traceback.raw_frames()
+    if not _HAS_TRACEBACK_SCOPE:
+        codes = list(itertools.takewhile(lambda code: not starts_a_body(code), codes))
+        offsets = offsets[: len(codes)]
+    return codes, offsets
 
 
 def code_positions(traceback: Traceback | None) -> Iterable[tuple[types.CodeType, int]]:
-    """Each frame's code and bytecode offset, outermost first."""
+    """Returns each frame's code and bytecode offset, outermost first."""
     codes, offsets = _raw_frames(traceback)
-    return zip(reversed(codes), reversed(offsets[: len(codes)]), strict=True)
+    return zip(reversed(codes), reversed(offsets), strict=True)
 
 
 def codes_in(tracebacks: Iterable[Traceback | None]) -> Iterable[types.CodeType]:
-    """Each once. By id, since hashing code goes through all of it."""
-    codes = [*itertools.chain.from_iterable(_raw_frames(traceback)[0] for traceback in tracebacks)]
+    """Returns each code object in the tracebacks once."""
+    codes = []
+    for traceback in tracebacks:
+        codes += _raw_frames(traceback)[0]
+    # By id, since hashing a code object reads all of it.
     return dict(zip(map(id, codes), codes, strict=True)).values()
 
 
 def starts_a_body(code: types.CodeType) -> bool:
+    """Returns whether this is the code by which JAX starts to trace a function."""
     return code.co_name in TRACERS and code.co_filename.endswith("partial_eval.py")
 
 
-def line_number(code: types.CodeType, offset: int) -> int:
-    """JAX's `code_addr2line` reads the code's table from its start each time, which is slow in a long function."""
-    if id(code) not in _line_tables:
-        # By id, since hashing code goes through all of it.
-        _line_tables[id(code)] = [(start, -1 if line is None else line) for start, _, line in code.co_lines()]
-        weakref.finalize(code, _line_tables.pop, id(code), None)
-    table = _line_tables[id(code)]
-    return table[bisect.bisect(table, offset, key=lambda row: row[0]) - 1][1] if offset >= 0 else code.co_firstlineno
-
-
+# For the id of each live code object: the offset at which each run of its bytecode starts, and that run's line.
 _line_tables: dict[int, list[tuple[int, int]]] = {}
 
 
+def line_number(code: types.CodeType, offset: int) -> int:
+    """Returns the source line of a bytecode offset.
+
+    JAX's `code_addr2line` reads the code's table from its start each time, which is slow in a long function.
+    """
+    if offset < 0:
+        return code.co_firstlineno
+    if id(code) not in _line_tables:
+        _line_tables[id(code)] = [(start, -1 if line is None else line) for start, _, line in code.co_lines()]
+        weakref.finalize(code, _line_tables.pop, id(code), None)
+    table = _line_tables[id(code)]
+    _, line = table[bisect.bisect(table, offset, key=lambda row: row[0]) - 1]
+    return line
+
+
 def fresh_traceback_scope() -> AbstractContextManager[Any]:
-    """Inside it, tracebacks stop short of the caller's frames."""
+    """Returns a context in which JAX's tracebacks leave out the frames of the caller and above."""
     return partial_eval.TracebackScope() if _HAS_TRACEBACK_SCOPE else contextlib.nullcontext()
 
 
 def synthetic_traceback(file: str, line: int, function: str) -> Traceback:
-    """A traceback of one frame. JAX can only take them from running code, so we run some."""
+    """Returns a traceback of one frame with this position.
+
+    JAX can only take tracebacks from running code, so this runs a function that claims to be at that position.
+    """
     template = (lambda take: take()).__code__
     code = template.replace(co_filename=file, co_firstlineno=line, co_name=function, co_qualname=function)
     take = functools.partial(types.FunctionType(code, {}), source_info_util.Traceback.get_traceback)
@@ -136,7 +158,7 @@ def synthetic_traceback(file: str, line: int, function: str) -> Traceback:
 
 @functools.cache
 def _one_thread() -> ThreadPoolExecutor:
-    """Its stack holds nobody's frames but the standard library's."""
+    """Returns a thread whose stack has only frames of the standard library, which are never shown."""
     return ThreadPoolExecutor(1)
 
 
@@ -145,12 +167,12 @@ def source_info(traceback: Traceback, entries: Iterable[Any] = ()) -> Any:
 
 
 def source_of(eqn: JaxprEqn) -> tuple[Traceback | None, tuple[Any, ...]]:
-    """An equation's traceback and name stack entries."""
+    """Returns an equation's traceback and the entries of its name stack."""
     return eqn.source_info.traceback, eqn.source_info.name_stack.stack
 
 
 def scope_text(eqn: JaxprEqn) -> str:
-    """The name stack as JAX prints it, or nothing if it holds transformations alone."""
+    """Returns the name stack as JAX prints it, or an empty string if it has no named scope."""
     stack = eqn.source_info.name_stack
     return str(stack) if any(map(is_scope, stack.stack)) else ""
 
@@ -160,7 +182,10 @@ def shard_map_primitive() -> Any:
 
 
 def with_body_watched(params: dict[str, Any], see: Callable[[tuple[Any, ...]], None]) -> dict[str, Any]:
-    """`shard_map` and custom derivatives trace their body inside `bind`. With these, it shows `see` its inputs."""
+    """Returns parameters for `bind` whose body first calls `see` with its inputs.
+
+    `shard_map` and custom derivatives trace their body inside `bind`, so its inputs do not exist before.
+    """
     if not params.get("subfuns"):
         return params
 
@@ -175,26 +200,29 @@ def with_body_watched(params: dict[str, Any], see: Callable[[tuple[Any, ...]], N
 
 
 def original_of(value: object) -> object:
-    """Like `primal_of`, but it also looks through operations that only move, cast or slice an array."""
-    while (inner := _wrapped_by(value)) is not value:
+    """Returns what `primal_of` does, but also looks through operations that only move, cast or slice an array."""
+    while (inner := _unwrapped_once(value)) is not value:
+        # Only the tracer that stands for a Jaxpr variable knows the equation that made it.
         eqn: Any = None if isinstance(inner, jax.core.Tracer) else getattr(value, "parent", None)
-        is_moved = eqn is not None and eqn.primitive.name in _REARRANGING and len(eqn.outvars) == 1
-        value = eqn.in_tracers[0] if is_moved else inner
+        only_rearranges = eqn is not None and eqn.primitive.name in _REARRANGING and len(eqn.outvars) == 1
+        value = eqn.in_tracers[0] if only_rearranges else inner
     return value
 
 
-def _wrapped_by(value: object) -> object:
-    """What a tracer stands for, or else `value`. The `__getattr__` of a tracer is slow to fail, so it is left out."""
-    for name in ("primal", "val") if isinstance(value, jax.core.Tracer) else ():
+def _unwrapped_once(value: object) -> object:
+    """Returns what a tracer stands for. Any other value is returned as it is."""
+    if not isinstance(value, jax.core.Tracer):
+        return value
+    for name in ("primal", "val"):
         try:
-            return object.__getattribute__(value, name)
+            return object.__getattribute__(value, name)  # A tracer's own `__getattr__` is slow to fail.
         except AttributeError:
             continue
     return value
 
 
 def primal_of(value: object) -> object:
-    """Looks through grad and vmap, to the Jaxpr variable or the concrete array that a tracer stands for."""
-    while (inner := _wrapped_by(value)) is not value:
+    """Looks through `grad` and `vmap`, and returns the Jaxpr variable or concrete array that a tracer stands for."""
+    while (inner := _unwrapped_once(value)) is not value:
         value = inner
     return value

@@ -17,13 +17,17 @@ _DEFAULTS = {
 
 
 def is_new_default(op: str, key: str, value: Any) -> bool:
-    """Whether it says what a version without this parameter does anyway."""
+    """Returns whether a parameter only states what the versions of JAX that lack it do anyway."""
     return (op, key) in _DEFAULTS and value == _DEFAULTS[op, key]
 
 
 def builtin_name(value: Any) -> str | None:
-    """Of one of JAX's own random generators, whose functions move between its modules."""
+    """Returns the name of one of JAX's built-in random generators, and None for any other value.
+
+    The name is the same in every version, while the generator's functions move between modules.
+    """
     if type(value).__name__ != "PRNGImpl":
         return None
     functions = (value.seed, value.split, value.random_bits, value.fold_in)
-    return value.name if all(getattr(fun, "__module__", "").startswith("jax._src.") for fun in functions) else None
+    is_builtin = all(getattr(fun, "__module__", "").startswith("jax._src.") for fun in functions)
+    return value.name if is_builtin else None

@@ -1,4 +1,4 @@
-"""The profiler's `.xplane.pb`. JAX's own reader hides the modules in it, and what a TPU says of each operation."""
+"""Reading the profiler's `.xplane.pb`. JAX's own reader hides the modules in it, and a TPU's notes on operations."""
 
 from __future__ import annotations
 
@@ -38,25 +38,29 @@ class Plane:
     """A host or a device. It has a line of events for each thread or stream, and events of one kind share a name."""
 
     def __init__(self, proto: Any) -> None:
-        self.name, self.lines = text_of(proto.name), proto.lines
+        self.name = text_of(proto.name)
+        self.lines = proto.lines
         self.kinds = {entry.id: entry.kind for entry in proto.kinds}
         self._names = {entry.id: text_of(entry.name.text) for entry in proto.names}
 
     def stats(self, stats: Iterable[Any]) -> dict[str, Any]:
-        """Numbers are taken as signed, whichever way they were written, so that an id equals itself."""
-        names = self._names
-        return {
-            names.get(stat.name, ""): (
-                names.get(stat.ref)
-                if stat.ref
-                else stat.signed or stat.unsigned or stat.data or text_of(stat.text) or 0
-            )
-            for stat in stats
-        }
+        """Returns the statistics of an event or a kind of event, by name.
+
+        Numbers are read as signed however they were written, so that the same id always compares equal.
+        """
+        values: dict[str, Any] = {}
+        for stat in stats:
+            name = self._names.get(stat.name, "")
+            if stat.ref:  # A repeated string is stored once, among the names.
+                values[name] = self._names.get(stat.ref)
+            else:  # At most one of these fields is set.
+                values[name] = stat.signed or stat.unsigned or stat.data or text_of(stat.text) or 0
+        return values
 
 
 def planes_in(content: bytes) -> list[Plane]:
-    """Raises ValueError if it is no trace, or a damaged one."""
-    if not (planes := _read("Space", content).planes):
+    """Returns the hosts and devices in a trace. Raises ValueError if it is no trace, or a damaged one."""
+    planes = _read("Space", content).planes
+    if not planes:
         raise ValueError("it is truncated, damaged or not a trace of JAX's profiler")
     return list(map(Plane, planes))

@@ -8,7 +8,7 @@ from typing import Any
 
 from jax.extend.core import JaxprEqn
 
-from jaxloupe._compat import jaxprs, stacks
+from jaxloupe._compat import jaxprs, printing, stacks
 from jaxloupe.core.text import stable
 from jaxloupe.stages.comments import with_comments
 
@@ -26,15 +26,15 @@ def jaxpr_text(jaxpr: jaxprs.AnyJaxpr, lines: Mapping[Any, str]) -> str:
         scope = stacks.scope_text(eqn)
         text = f"{lines.get(id(eqn), '')} {scope and f'[{scope}]'}".strip()
         has_comments |= bool(text)
-        return stacks.source_info(jaxprs.Comment(next(numbers), text))
+        return stacks.source_info(printing.Comment(next(numbers), text))
 
     copy = jaxprs.with_source_info(jaxpr, commented, _masked_params)
     if not has_comments:
         return _unmasked(stable(copy.pretty_print(use_color=False)))
 
     listing, placed = [], set()
-    for code, sources in jaxprs.printed_with_sources(copy):
-        starting = [s for s in dict.fromkeys(sources) if isinstance(s, jaxprs.Comment) and s not in placed]
+    for code, sources in printing.printed_with_sources(copy):
+        starting = [s for s in dict.fromkeys(sources) if isinstance(s, printing.Comment) and s not in placed]
         placed.update(starting)
         if code.strip():
             listing.append((_unmasked(stable(code)), ", ".join(dict.fromkeys(c.text for c in starting if c.text))))
