@@ -114,7 +114,7 @@ def test_nested_loops_and_the_first_of_several_nans():
         return lax.fori_loop(0, 3, lambda i, total: lax.scan(inner, total, rows[i])[0], 0.0)
 
     assert jl.find_nan(fun, jnp.ones((3, 4)).at[1, 2].set(-1).at[2, 3].set(-1)).iterations == (1, 2)
-    assert jl.find_nan(lambda xs: lax.scan(inner, 0.0, xs, reverse=True)[0], X).iterations == (1,)
+    assert jl.find_nan(lambda xs: lax.scan(inner, 0.0, xs, reverse=True)[0], X).iterations == (2,)
 
 
 def test_a_nan_that_is_overwritten_or_moves_between_carries():

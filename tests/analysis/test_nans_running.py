@@ -28,8 +28,8 @@ def assert_same_bits_as_xla(fun, *args):
         return [([values[var] for var in eqn.invars], [values[var] for var in eqn.outvars]) for eqn in traced.eqns]
 
     for eqn, (operands, expected) in zip(traced.eqns, jax.jit(every_value)(*args), strict=True):
-        found = host.on_host(eqn, list(map(np.asarray, operands)))
-        for ours, theirs in zip(found, map(np.asarray, expected), strict=True):
+        results = host.run(eqn, list(map(np.asarray, operands)))
+        for ours, theirs in zip(results, map(np.asarray, expected), strict=True):
             assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
             assert list(map(repr, ours.ravel().tolist())) == list(map(repr, theirs.ravel().tolist())), eqn
 
@@ -39,7 +39,8 @@ def test_numpy_rounds_as_xla_does(dtype):
     def fun(x, y, scalar):
         both = [lax.add, lax.sub, lax.mul, lax.eq, lax.ne, lax.lt, lax.le, lax.gt, lax.ge]
         one = [lax.abs, lax.neg, lax.sqrt, lax.square, lax.is_finite, lambda x: x**2]
-        one += [lambda x: lax.div(x, y)] * (dtype == "float32")
+        if dtype == "float32":
+            one.append(lambda x: lax.div(x, y))
         casts = [lax.convert_element_type(x, other) for other in ("float32", "bfloat16", "float16")]
         return [op(x, other) for op in both for other in (y, scalar)], [op(x) for op in one], casts
 
@@ -86,12 +87,12 @@ def test_values_that_were_dropped_are_computed_again(monkeypatch):
             y = y + 1
         return y * x
 
-    monkeypatch.setattr(store, "_STRETCH_BYTES", 1)
+    monkeypatch.setattr(store, "_MIN_SEGMENT_BYTES", 1)
     traced = jax.make_jaxpr(fun)(A)
     values = store.Store(jaxprs.as_body(traced), [A], runner.Runner(True), traced.jaxpr.outvars)
     for i, eqn in reversed(list(enumerate(traced.eqns[:-1]))):
         assert np.array_equal(values.read(eqn.outvars[0]), A + i + 1)
-        assert len(values._kept) + len(values._recent) < 25
+        assert len(values._kept) + len(values._current) < 25
     assert jl.find_nan(lambda x: fun(jnp.sqrt(x - 1)), A).operands == (-1,)
 
 
@@ -110,7 +111,7 @@ def test_a_scan_with_a_long_body_is_stepped_through(monkeypatch, reverse):
     xs[12, 1] = -1
     monkeypatch.setattr(runner, "_LONG_BODY", 0)
     report = jl.find_nan(fun, xs)
-    assert (report.primitive, report.iterations, report.index) == ("sqrt", (17 if reverse else 12,), (1,))
+    assert (report.primitive, report.iterations, report.index) == ("sqrt", (12,), (1,))
 
 
 def test_it_says_when_fusing_moves_the_nan():

@@ -1,4 +1,4 @@
-"""The one interpreter."""
+"""The base class of the analyses that run a Jaxpr."""
 
 from __future__ import annotations
 
@@ -21,7 +21,10 @@ class Interpreter:
         return jaxprs.evaluate(self.body, inputs, self.run_equation, self.read, self.values)
 
     def run_equation(self, eqn: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
-        """It takes a call or a loop as one step. To go inside, run `jaxprs.bodies_of(eqn)` with another interpreter."""
+        """Returns the results of one equation.
+
+        A call or a loop is one step. To go inside, run `jaxprs.bodies_of(eqn)` with another interpreter.
+        """
         return equations.run(eqn, operands)
 
     def read(self, atom: Any) -> Any:

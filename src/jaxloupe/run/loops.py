@@ -1,4 +1,7 @@
-"""Running a scan or a while loop one trip at a time."""
+"""Running a scan or a while loop one trip at a time.
+
+A trip is one run of the body. Trips are counted here in the order of execution, from 0.
+"""
 
 from __future__ import annotations
 
@@ -13,137 +16,188 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 from jaxtyping import Array, Bool, Int
 
-from jaxloupe._compat import arrays, equations, jaxprs
+from jaxloupe._compat import arrays, equations, jaxprs, rebuilding
 
 
 class Loop:
-    """A scan or a while loop. Under `vmap` a while loop has lanes, and one that has finished keeps its carry."""
+    """A scan or a while loop with its operands, whose trips are compiled.
 
-    lead = 0
-    """How many axes each value has in front of those of its type."""
-    numpy: Any = jnp
+    The operands are the constants, then the initial carry, then the arrays that a scan slices. Under `vmap`, a while
+    loop has a lane for each example, and a lane that has finished keeps its carry.
+
+    Args:
+        compiled: A cache of jitted functions, shared by all the loops of a program.
+    """
+
+    mesh_rank = 0
+    """How many mesh axes each value has in front of the axes of its type."""
     _run_body: Callable[..., list[Any]] = staticmethod(equations.run_body)
 
     def __init__(self, eqn: JaxprEqn, operands: Sequence[Any], compiled: dict[Hashable, Any]) -> None:
-        self._compiled = compiled
-        self.eqn, self.operands = eqn, list(map(self._as_operand, operands))
-        *tests, self.body = jaxprs.bodies_of(eqn)
-        self._test = tests[0] if tests else None
-        self.fixed, self.carried = jaxprs.loop_operand_counts(eqn)
-        self.start = self.operands[self.fixed : self.fixed + self.carried]
+        self.eqn, self._compiled = eqn, compiled
+        self.operands = [self._as_operand(operand) for operand in operands]
+        *conditions, self.body = jaxprs.bodies_of(eqn)
+        self._condition = conditions[0] if conditions else None
+        self.num_consts, self.num_carry = jaxprs.loop_operand_counts(eqn)
+        self.initial_carry = self.operands[self.num_consts : self.num_consts + self.num_carry]
 
     def _as_operand(self, value: Any) -> Any:
         return jnp.asarray(value)
 
+    @property
+    def carried_inputs(self) -> range:
+        """The positions of the carry among the body's inputs."""
+        first = self.num_consts - self.eqn.params.get("cond_nconsts", 0)
+        return range(first, first + self.num_carry)
+
+    def position(self, trip: Any) -> Any:
+        """Returns the index of the slice that a scan takes in this trip. The function is its own inverse."""
+        return self.eqn.params["length"] - 1 - trip if self.eqn.params.get("reverse") else trip
+
     def repeat(self, first: Any, end: Any, step: Callable[[Any, Any], Any], state: Any) -> Any:
+        """Works like `lax.fori_loop`."""
         return lax.fori_loop(first, end, step, state)
 
     def jitted(self, job: Hashable, fun: Callable[..., Any]) -> Callable[..., Any]:
-        """An inner loop is met again in each trip of the outer, and compiles only once."""
-        return self._compiled.setdefault((id(self.eqn), job), jax.jit(fun))
+        """Jits `fun` once for each loop and job, though an inner loop is met again in each trip of the outer one."""
+        jitted = self._compiled.setdefault((id(self.eqn), job), jax.jit(fun))
 
-    def position(self, trip: Any) -> Any:
-        """Of the slice that a scan takes in this trip, and the other way round."""
-        return self.eqn.params["length"] - 1 - trip if self.eqn.params.get("reverse") else trip
+        def under_the_loops_mesh(*args: Any) -> Any:
+            with rebuilding.context_of(self.eqn):
+                return jitted(*args)
 
-    def given(self, operands: Sequence[Any], carry: Sequence[Any], trip: Any) -> list[Any]:
-        """The operands as one trip sees them."""
-        scanned = operands[self.fixed + self.carried :]
-        slices = [lax.dynamic_index_in_dim(whole, self.position(trip), keepdims=False) for whole in scanned]
-        return [*operands[: self.fixed], *carry, *slices]
+        return under_the_loops_mesh
 
-    def _ran(self, body: jaxprs.SubJaxpr, operands: Sequence[Any], carry: Sequence[Any], trip: Any) -> list[Any]:
-        given = self.given(operands, carry, trip)
-        return self._run_body(body, [given[position] for position in body.feeds or ()])
+    def body_inputs(self, operands: Sequence[Any], carry: Sequence[Any], trip: Any) -> list[Any]:
+        consts = operands[self.eqn.params.get("cond_nconsts", 0) : self.num_consts]
+        scanned = operands[self.num_consts + self.num_carry :]
+        return [*consts, *carry, *(self._slice(array, self.position(trip)) for array in scanned)]
+
+    def _slice(self, array: Any, position: Any) -> Any:
+        with rebuilding.context_of(self.eqn):
+            return lax.dynamic_index_in_dim(array, position, keepdims=False)
 
     def step(self, operands: Sequence[Any], carry: Sequence[Any], trip: Any) -> list[Any]:
-        new = self._ran(self.body, operands, carry, trip)[: self.carried]
-        if self._test is None or not self._test.jaxpr.outvars[0].aval.shape:  # type: ignore[attr-defined]
-            return new
-        going = self._is_going(operands, carry)
-        lanes = [lax.broadcast_in_dim(going, old.shape, range(going.ndim)) for old in carry]
-        return list(map(lax.select, lanes, new, carry))
+        """Returns the carry after this trip."""
+        results = self._run_body(self.body, self.body_inputs(operands, carry, trip))
+        return self.in_running_lanes(operands, carry, results[: self.num_carry], carry)
 
-    def _is_going(self, operands: Sequence[Any], carry: Sequence[Any]) -> Bool[Array, "..."]:
-        assert self._test is not None
-        return self.numpy.asarray(self._ran(self._test, operands, carry, 0)[0])
+    def in_running_lanes(
+        self, operands: Sequence[Any], carry: Sequence[Any], new: Sequence[Any], old: Sequence[Any]
+    ) -> list[Any]:
+        """Returns `new` in the lanes whose condition holds for `carry`, and `old` in the others."""
+        if self._condition is None or not is_batched(self._condition):
+            return list(new)
+        return select_lanes(self._is_running(operands, carry), list(new), list(old))
 
-    def trips(self, index: tuple[int, ...]) -> int:
-        """How many the lane of this element makes."""
-        if self._test is None:
+    def _is_running(self, operands: Sequence[Any], carry: Sequence[Any]) -> Bool[Array, "..."]:
+        assert self._condition is not None
+        consts = operands[: self.eqn.params["cond_nconsts"]]
+        return self._as_operand(self._run_body(self._condition, [*consts, *carry])[0])
+
+    def trip_count(self, index: tuple[int, ...]) -> int:
+        """Returns how many trips the lane makes that holds this element of the carry."""
+        if self._condition is None:
             return self.eqn.params["length"]
-        return int(self._counts[index[: self._counts.ndim]])
+        return int(self._trip_counts[index[: self._trip_counts.ndim]])
 
     @functools.cached_property
-    def _counts(self) -> Int[Array, "..."]:
-        def count(operands: list[Any], carry: list[Any]) -> Int[Array, "..."]:
+    def _trip_counts(self) -> Int[np.ndarray, "..."]:
+        def count(operands: list[Any], initial_carry: list[Any]) -> Int[Array, "..."]:
             def step(state: tuple[Any, Any]) -> tuple[Any, Any]:
-                return self.step(operands, state[0], 0), state[1] + self._is_going(operands, state[0])
+                carry, counts = state
+                return self.step(operands, carry, 0), counts + self._is_running(operands, carry)
 
-            zeros = jnp.zeros_like(self._is_going(operands, carry), int)
-            return lax.while_loop(lambda state: self._is_going(operands, state[0]).any(), step, (carry, zeros))[1]
+            zeros = jnp.zeros_like(self._is_running(operands, initial_carry), int)
+            state = (initial_carry, zeros)
+            return lax.while_loop(lambda state: self._is_running(operands, state[0]).any(), step, state)[1]
 
-        return self.jitted("count", count)(self.operands, self.start)
+        return np.asarray(self.jitted("count", count)(self.operands, self.initial_carry))
 
 
 class SteppedLoop(Loop):
-    """One whose trips Python makes, so the loop is never compiled. `call` runs a body."""
+    """A loop whose trips Python makes, so that it is never compiled as a whole."""
 
-    numpy = np
-
-    def __init__(self, eqn: JaxprEqn, operands: Sequence[Any], call: Callable[..., list[Any]], lead: int) -> None:
+    def __init__(
+        self, eqn: JaxprEqn, operands: Sequence[Any], run_body: Callable[..., list[Any]], mesh_rank: int
+    ) -> None:
         super().__init__(eqn, operands, {})
-        self._run_body, self.lead = call, lead
+        self._run_body, self.mesh_rank = run_body, mesh_rank
 
     def _as_operand(self, value: Any) -> Any:
         return value
 
     def repeat(self, first: int, end: int, step: Callable[[Any, Any], Any], state: Any) -> Any:
-        return functools.reduce(lambda state, trip: step(trip, state), range(first, end), state)
+        for trip in range(first, end):
+            state = step(trip, state)
+        return state
 
     def jitted(self, job: Hashable, fun: Callable[..., Any]) -> Callable[..., Any]:
         return fun
 
-    def given(self, operands: Sequence[Any], carry: Sequence[Any], trip: int) -> list[Any]:
-        def sliced(whole: Any) -> Any:
-            if isinstance(whole, jax.Array) and not (arrays.is_on_one_local_cpu(whole) or self.lead):
-                return lax.dynamic_index_in_dim(whole, self.position(trip), keepdims=False)
-            return on_host(lambda own: own[(*[slice(None)] * self.lead, self.position(trip), ...)], whole)
+    def _slice(self, array: Any, position: int) -> Any:
+        if isinstance(array, jax.Array) and not self.mesh_rank and not arrays.is_on_one_local_cpu(array):
+            return super()._slice(array, position)
+        index = (*[slice(None)] * self.mesh_rank, position, ...)
+        return move_on_host(lambda values: values[index], array)
 
-        return [*operands[: self.fixed], *carry, *map(sliced, operands[self.fixed + self.carried :])]
+    def in_running_lanes(
+        self, operands: Sequence[Any], carry: Sequence[Any], new: Sequence[Any], old: Sequence[Any]
+    ) -> list[Any]:
+        if self._condition is None:
+            return list(new)
+        is_running = np.asarray(self._is_running(operands, carry))
+        if is_running.all():
+            return list(new)
 
-    def step(self, operands: Sequence[Any], carry: Sequence[Any], trip: int) -> list[Any]:
-        new = self._ran(self.body, operands, carry, trip)[: self.carried]
-        if self._test is None or (going := self._is_going(operands, carry)).all():
-            return new
+        def select(new: np.ndarray, old: np.ndarray) -> np.ndarray:
+            return np.where(np.expand_dims(is_running, tuple(range(is_running.ndim, new.ndim))), new, old)
 
-        def chosen(new: np.ndarray, old: np.ndarray) -> np.ndarray:
-            return np.where(np.expand_dims(going, tuple(range(going.ndim, new.ndim))), new, old)
-
-        return [on_host(chosen, *pair) for pair in zip(new, carry, strict=True)]
+        return [move_on_host(select, *pair) for pair in zip(new, old, strict=True)]
 
     @functools.cached_property
-    def _counts(self) -> Any:
-        carry, going = self.start, self._is_going(self.operands, self.start)
-        counts = np.zeros(going.shape, int)
-        while going.any():
-            carry, counts = self.step(self.operands, carry, 0), counts + going
-            going = self._is_going(self.operands, carry)
+    def _trip_counts(self) -> Int[np.ndarray, "..."]:
+        carry = self.initial_carry
+        is_running = np.asarray(self._is_running(self.operands, carry))
+        counts = np.zeros(is_running.shape, int)
+        while is_running.any():
+            counts += is_running
+            carry = self.step(self.operands, carry, 0)
+            is_running = np.asarray(self._is_running(self.operands, carry))
         return counts
 
     def results(self) -> list[Any]:
-        """Of a scan that makes at least one trip."""
-        carry, rows = self.start, {}
+        """Runs a scan of at least one trip to its end. Returns the final carry, then the stacked outputs."""
+        carry, outputs_by_position = self.initial_carry, {}
         for trip in range(self.eqn.params["length"]):
-            found = self._ran(self.body, self.operands, carry, trip)
-            carry, rows[self.position(trip)] = found[: self.carried], found[self.carried :]
-        columns = zip(*(rows[position] for position in sorted(rows)), strict=True)
-        stack: Any = np.stack if self.lead or jax.default_backend() == "cpu" else jnp.stack
-        return [*carry, *(stack(column, self.lead) for column in columns)]
+            results = self._run_body(self.body, self.body_inputs(self.operands, carry, trip))
+            carry = results[: self.num_carry]
+            outputs_by_position[self.position(trip)] = results[self.num_carry :]
+        rows = [outputs_by_position[position] for position in sorted(outputs_by_position)]
+        stack: Any = np.stack if self.mesh_rank or jax.default_backend() == "cpu" else jnp.stack
+        with rebuilding.context_of(self.eqn):
+            return [*carry, *(stack(column, self.mesh_rank) for column in zip(*rows, strict=True))]
 
 
-def on_host(move: Callable[..., Any], *values: Any) -> Any:
-    """Lets NumPy rearrange the leading axes of arrays, which may hold random keys."""
+def is_batched(condition: jaxprs.SubJaxpr) -> bool:
+    """Returns whether `vmap` has given a while loop's condition a value for each example."""
+    return bool(condition.jaxpr.outvars[0].aval.shape)  # type: ignore[attr-defined]
+
+
+def select_lanes(is_running: Bool[Array, "..."], new: Any, old: Any) -> Any:
+    """Selects between two pytrees along the leading axes of their leaves."""
+
+    def select(new: Any, old: Any) -> Any:
+        sharding = jax.typeof(old).sharding
+        options = {"out_sharding": sharding} if any(sharding.spec) else {}
+        lanes = lax.broadcast_in_dim(is_running, jnp.shape(old), range(is_running.ndim), **options)
+        return lax.select(lanes, new, old)
+
+    return jax.tree.map(select, new, old)
+
+
+def move_on_host(move: Callable[..., Any], *values: Any) -> Any:
+    """Applies a NumPy function that rearranges the leading axes of arrays, which may hold random keys."""
     if not jnp.issubdtype(jnp.result_type(values[0]), jax.dtypes.prng_key):
         return move(*map(np.asarray, values))
     moved = move(*(np.asarray(jax.random.key_data(value)) for value in values))

@@ -1,30 +1,33 @@
-"""Following one element back, for as long as it shows a symptom."""
+"""Following one element backward through a program, for as long as it shows a symptom."""
 
 from __future__ import annotations
 
-import collections
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from jax.extend.core import JaxprEqn
+
 from jaxloupe._compat import jaxprs, stacks
 from jaxloupe.analysis.nans.elements import EXTREMES, INFINITY, NAN, Element, Index, Symptom
-from jaxloupe.analysis.nans.levels import Level, Nesting, Spot
+from jaxloupe.analysis.nans.levels import Doubt, Level, Nesting, Spot
 from jaxloupe.capture.frames import is_hidden
 from jaxloupe.core import traits
 from jaxloupe.core.origin import Origin
 
 
 class Footprint(NamedTuple):
-    """What is remembered of each hop. It holds no values."""
+    """What a chase remembers of a step. It holds no arrays."""
 
-    place: Nesting
-    entries: tuple[Any, ...]
+    nesting: Nesting
+    name_stack: tuple[Any, ...]
     shape: tuple[int, ...]
     at: Index
     backward: bool
 
 
-class Hop(NamedTuple):
+class Step(NamedTuple):
+    """An operation that a chase passes, with the element of its result that is followed."""
+
     level: Level
     element: Element
 
@@ -38,73 +41,109 @@ class Hop(NamedTuple):
 
     @property
     def footprint(self) -> Footprint:
-        place, element = self.level.place, self.element
-        entries = place.entries + stacks.source_of(element.eqn)[1]
-        return Footprint(place, entries, element.shape, element.own_index, self.origin.backward)
+        nesting, element = self.level.nesting, self.element
+        name_stack = nesting.name_stack + stacks.source_of(element.eqn)[1]
+        return Footprint(nesting, name_stack, element.shape, element.local_index, self.origin.backward)
 
-    def operand(self, effect: Symptom, symptom: Symptom, *, newest: bool = False) -> Spot | None:
-        """The operand's element that has `symptom`, and brings about this element's `effect`."""
+    def cause(self, effect: Symptom, symptom: Symptom, *, newest: bool = False) -> Spot | None:
+        """Returns the operand's element that has `symptom`, and brings about this element's `effect`."""
         eqn = self.element.eqn
-        found = self.element.cause(effect, symptom, self.level.oldest_first(eqn, symptom)[:: -1 if newest else 1])
-        return None if found is None else Spot(self.level, eqn.invars[found[0]], found[1])
+        order = self.level.oldest_first(eqn, symptom)
+        cause = self.element.cause(effect, symptom, order[::-1] if newest else order)
+        if cause is None:
+            return None
+        position, at = cause
+        return Spot(self.level, eqn.invars[position], at, self.element.operand_part)
+
+
+class _Fork(NamedTuple):
+    """A step at which two equal infinities met, with the one that was not followed."""
+
+    other: Spot
+    step: Step
+    trail_length: int
 
 
 class Chase:
-    """Iterating gives the operations that it passes. Then the last of them made it, unless `end` is set."""
+    """Iterating over a chase runs it, and yields the operations that it passes.
+
+    Attributes:
+        end: The argument or constant in which it ended. If this is None, `last_step` made the symptom.
+        trail: A footprint of each step so far.
+        doubt: Set if a step through a loop may have been wrong.
+    """
 
     def __init__(self, start: Spot, symptom: Symptom) -> None:
-        self.symptom, self._start = symptom.within(None), start
-        self._part = symptom.part
+        self.symptom, self._start = symptom, start
         self.end: Spot | None = None
-        """An argument or a constant."""
-        self.last_step: Hop | None = None
+        self.last_step: Step | None = None
         self.trail: list[Footprint] = []
+        self.doubt: Doubt | None = None
+        self._fork: _Fork | None = None
 
-    def __iter__(self) -> Iterator[Hop]:
+    def __iter__(self) -> Iterator[Step]:
         spot: Spot | None = self._start
-        tie: tuple[Spot, Hop, int] | None = None
         while spot is not None:
-            level, atom, at = spot
-            if (eqn := level.maker(atom)) is not None:
-                result, symptom = eqn.outvars.index(atom), self.symptom.within(self._part)
-                inside = level.inside(eqn, result, at, symptom)
-                # Compiled as a whole, a body may round otherwise than step by step. Then it is taken as one operation.
-                if inside is not None and symptom.shows(inside.whole, inside.at):
-                    spot = inside
-                    continue
-                step = Hop(level, Element(eqn, level.operands(eqn), result, at, level.runner.run, self._part))
-                self.last_step, self._part = step, step.element.operand_part
-                self.trail.append(step.footprint)
-                yield step
-                spot = step.operand(self.symptom, self.symptom)
-                if spot and self.symptom == INFINITY and step.op in EXTREMES:
-                    other = step.operand(INFINITY, INFINITY, newest=True)
-                    tie = (other, step, len(self.trail)) if other and other.atom is not spot.atom else tie
-            elif level.entrance is not None and (position := position_of(atom, level.jaxpr.invars)) is not None:
-                spot = level.entrance.leave(position, at, self.symptom.within(self._part))
-            elif (passed_in := self._passed_to_jax(level)) is not None:
-                spot, self._part = passed_in, None
-            elif tie and position_of(atom, level.jaxpr.invars) is None:
-                # A bound of infinity, as in `clip(x, 0, inf)`, lets one through that something else made.
-                (spot, self.last_step, length), tie = tie, None
-                del self.trail[length:]
-            else:
-                self.end, spot = spot, None
+            self.doubt = spot.doubt or self.doubt
+            eqn = spot.level.producer(spot.atom)
+            if eqn is None:
+                spot = self._beyond_input(spot)
+                continue
+            inside = spot.level.inside(eqn, spot)
+            # Compiled as a whole, a body may round otherwise than step by step. Then it is taken as one operation.
+            if inside is not None and inside.shows(self.symptom):
+                spot = inside
+                continue
+            step = self._record_step(eqn, spot)
+            yield step
+            spot = step.cause(self.symptom, self.symptom)
+            if spot is not None and self.symptom == INFINITY and step.op in EXTREMES:
+                other = step.cause(INFINITY, INFINITY, newest=True)
+                if other is not None and other.atom is not spot.atom:
+                    self._fork = _Fork(other, step, len(self.trail))
 
-    def _passed_to_jax(self, level: Level) -> Spot | None:
-        """`jnp.median`, `jnp.hypot` and their kin answer a NaN or an infinity in their input with a constant one."""
-        place, entrance = jaxprs.definition_of(level.jaxpr), level.entrance
-        if self.symptom not in (NAN, INFINITY) or entrance is None or place is None or not is_hidden(place[0]):
+    def finish(self) -> None:
+        for _ in self:
+            pass
+
+    def _record_step(self, eqn: JaxprEqn, spot: Spot) -> Step:
+        level, result = spot.level, eqn.outvars.index(spot.atom)
+        self.last_step = Step(level, Element(eqn, level.operands(eqn), result, spot.at, level.runner.run, spot.part))
+        self.trail.append(self.last_step.footprint)
+        return self.last_step
+
+    def _beyond_input(self, spot: Spot) -> Spot | None:
+        """Returns where an input or a constant of a body came from. If there is no such place, it ends the chase."""
+        level = spot.level
+        position = position_of(spot.atom, level.jaxpr.invars)
+        if position is not None and level.entrance is not None:
+            return level.entrance.leave(position, spot, self.symptom)
+        operand = self._operand_behind_constant(level)
+        if operand is not None:
+            return operand
+        if position is None and self._fork is not None:
+            # A bound of infinity, as in `clip(x, 0, inf)`, only lets one through that something else made.
+            fork, self._fork = self._fork, None
+            self.last_step = fork.step
+            del self.trail[fork.trail_length :]
+            return fork.other
+        self.end = spot
+        return None
+
+    def _operand_behind_constant(self, level: Level) -> Spot | None:
+        """Returns the operand that made a function of JAX's return a constant, if this level is such a function.
+
+        `jnp.median`, `jnp.hypot` and others answer a NaN or an infinity in their input with a constant one.
+        """
+        entrance, definition = level.entrance, jaxprs.definition_of(level.jaxpr)
+        if self.symptom not in (NAN, INFINITY) or entrance is None:
+            return None
+        if definition is None or not is_hidden(definition[0]) or entrance.eqn.primitive.name not in traits.PLAIN_CALLS:
             return None
         outside, eqn = entrance.outside, entrance.eqn
-        if eqn.primitive.name not in traits.PLAIN_CALLS:
-            return None
-        call = Element(eqn, outside.operands(eqn), *level.entered_for, outside.runner.run, None)
-        return Hop(outside, call).operand(self.symptom, self.symptom)
-
-    def finished(self) -> Chase:
-        collections.deque(self, maxlen=0)
-        return self
+        result, at = level.entered_for
+        call = Element(eqn, outside.operands(eqn), result, at, outside.runner.run, part=None)
+        return Step(outside, call).cause(self.symptom, self.symptom)
 
 
 def position_of(atom: Any, atoms: list[Any]) -> int | None:

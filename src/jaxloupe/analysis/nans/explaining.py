@@ -1,4 +1,4 @@
-"""From an element of an output to its report."""
+"""Running the chase from an element of an output, and making its report."""
 
 from __future__ import annotations
 
@@ -10,76 +10,88 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxloupe._compat import jaxprs
-from jaxloupe.analysis.nans import members
-from jaxloupe.analysis.nans.chase import Chase, Hop, position_of
+from jaxloupe.analysis.nans import hints, members
+from jaxloupe.analysis.nans.chase import Chase, Step, position_of
 from jaxloupe.analysis.nans.elements import INFINITY, NAN, Symptom, broadcast_index, is_elementwise
 from jaxloupe.analysis.nans.levels import Spot
 from jaxloupe.analysis.nans.report import NanReport
-from jaxloupe.analysis.nans.traps import root_at_zero, singular_matrix, unopened, where_trap
 from jaxloupe.capture.call import Call
 from jaxloupe.capture.capture import Capture, definition_line
 from jaxloupe.core.origin import NOWHERE
 
 
 def explained(call: Call, capture: Capture, start: Spot, symptom: Symptom, output: str) -> NanReport:
-    chase, hint = Chase(start, symptom), None
+    """Follows the symptom back from `start`, which is the element of the outputs that `output` names."""
+    chase, where_trap = Chase(start, symptom), None
     for step in chase:
-        hint = hint or (where_trap(step) if symptom == NAN else None)
+        if symptom == NAN and where_trap is None:
+            where_trap = hints.where_trap(step)
     report = _report(call, capture, chase, output)
-    if hint and not report.backward and report.argument is None:
+    if where_trap and not report.backward and report.argument is None:
         report = dataclasses.replace(report, backward=True, _is_brought_back=True)
-    if chase.end is None and (maker := chase.last_step) is not None:
-        doubt = unopened(maker)
-        if symptom == NAN and (infinite := maker.operand(NAN, INFINITY)) is not None:
-            further = Chase(infinite, INFINITY.within(maker.element.operand_part))
-            further.last_step, further.trail = maker, list(chase.trail)
-            report = dataclasses.replace(report, infinity=_report(call, capture, further.finished(), output))
-            maker = further.last_step
-        hint = " ".join(filter(None, [hint, root_at_zero(maker), singular_matrix(maker), doubt or unopened(maker)]))
+
+    remedies, doubts = [where_trap], [hints.lost_in_loop(chase)]
+    if chase.end is None:
+        culprit = chase.last_step
+        assert culprit is not None
+        dead_end = hints.dead_end(culprit)
+        infinity = culprit.cause(NAN, INFINITY) if symptom == NAN else None
+        if infinity is not None:
+            infinity_chase = Chase(infinity, INFINITY)
+            infinity_chase.last_step, infinity_chase.trail = culprit, list(chase.trail)
+            infinity_chase.finish()
+            report = dataclasses.replace(report, infinity=_report(call, capture, infinity_chase, output))
+            doubts.append(hints.lost_in_loop(infinity_chase))
+            culprit = infinity_chase.last_step
+        remedies += [hints.root_at_zero(culprit), hints.singular_matrix(culprit)]
+        doubts.append(dead_end or hints.dead_end(culprit))
+    hint = " ".join(sentence for sentence in remedies + doubts if sentence)
     return dataclasses.replace(report, hint=hint or None)
 
 
 def _report(call: Call, capture: Capture, chase: Chase, output: str) -> NanReport:
+    """Returns the report of a chase that has finished, without hints."""
     step, end = chase.last_step, chase.end
-    origin, argument = step.origin if step else NOWHERE, None
+    argument, shard = None, {}
     if end is None:
         assert step is not None
-        primitive, operands = jaxprs.operation_name(step.element.eqn), _operand_values(step)
-        index, shard = step.element.own_index, dict(zip(step.level.runner.axes, step.element.device, strict=True))
+        primitive = jaxprs.operation_name(step.element.eqn)
+        index, operands = step.element.local_index, _operand_values(step)
+        shard = dict(zip(step.level.runner.axes, step.element.device, strict=True))
     else:
         position = position_of(end.atom, end.level.jaxpr.invars)
         argument = None if position is None else capture.inputs[position]
-        primitive, index, shard = (
-            "constant" if argument is None else "argument",
-            end.at[len(end.level.runner.axes) :],
-            {},
-        )
-        operands = (np.asarray(end.whole)[end.at].item(),)
+        primitive = "constant" if argument is None else "argument"
+        index, operands = end.at[len(end.level.runner.axes) :], (np.asarray(end.array)[end.at].item(),)
+
+    origin = step.origin if step else NOWHERE
     membership = members.of_operation(chase.trail) if argument is None else members.of_argument(call, argument, index)
     return NanReport(
-        primitive,
-        str(origin.line or definition_line(capture)),
-        tuple(f"{frame} in {frame.function.rpartition('<locals>.')[2]}" for frame in origin.own_frames),
-        origin.module,
-        step.level.place.iterations if step and argument is None else (),
-        index,
-        operands,
-        origin.backward and argument is None,
-        argument,
-        output,
+        primitive=primitive,
+        line=str(origin.line or definition_line(capture)),
+        stack=tuple(f"{frame} in {frame.function.rpartition('<locals>.')[2]}" for frame in origin.own_frames),
+        module=origin.module,
+        iterations=step.level.nesting.iterations if step and argument is None else (),
+        index=index,
+        operands=operands,
+        backward=origin.backward and argument is None,
+        argument=argument,
+        output=output,
         shard=shard,
-        member=membership.member,
-        _membership=membership.text,
-        _followed=chase.symptom.name,
+        member=membership.members[0] if len(membership.members) == 1 else None,
+        _membership=membership,
+        _symptom=chase.symptom.name,
     )
 
 
-def _operand_values(step: Hop) -> tuple[Any, ...]:
-    eqn, operands, _, at, *_ = step.element
-    arrays = [
-        np.asarray(operand) for operand in operands if not jnp.issubdtype(jnp.result_type(operand), jax.dtypes.extended)
-    ]
-    if is_elementwise(eqn):
-        return tuple(array[broadcast_index(array, at)].item() for array in arrays)
-    blocks = [array[step.element.device] for array in arrays]
-    return tuple(block if block.ndim else block.item() for block in blocks)
+def _operand_values(step: Step) -> tuple[Any, ...]:
+    """Returns the operands' numbers at the element, or their whole blocks if the operation is not elementwise."""
+    element = step.element
+    values = []
+    for operand in element.operands:
+        if jnp.issubdtype(jnp.result_type(operand), jax.dtypes.extended):
+            continue  # NumPy cannot hold a random key.
+        array = np.asarray(operand)
+        value = array[broadcast_index(array, element.at) if is_elementwise(element.eqn) else element.device]
+        values.append(value if value.ndim else value.item())
+    return tuple(values)

@@ -1,8 +1,8 @@
-"""One run of one body, and the ways into and out of it."""
+"""A level is one run of one body. A chase goes into the bodies of calls and loops, and back out by their inputs."""
 
 from __future__ import annotations
 
-import bisect
+import enum
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -11,7 +11,8 @@ import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn
 
 from jaxloupe._compat import equations, jaxprs, stacks
-from jaxloupe.analysis.nans.elements import Index, Symptom, first_index, is_inexact
+from jaxloupe.analysis.nans.ancestry import Ancestry, Carried
+from jaxloupe.analysis.nans.elements import Index, Symptom
 from jaxloupe.analysis.nans.replay import Replay
 from jaxloupe.analysis.nans.runner import Runner
 from jaxloupe.analysis.nans.shards import ShardRunner
@@ -20,35 +21,47 @@ from jaxloupe.capture.origins import OriginReader
 from jaxloupe.core import traits
 from jaxloupe.core.origin import NOWHERE, Origin
 
-_TRIPS_BEFORE_LEAPING = 8
-"""What has come through the carry this often is taken to feed itself, and is followed to where its run began."""
-_TRIPS_BEFORE_SEARCHING = 200
-"""What keeps moving from one element to another is then followed to where its array first had any."""
+_SEARCH_AFTER_TRIPS = (8, 32, 128)
+"""Once an element has been followed through this many trips of a loop, its oldest ancestor is searched for."""
+_GUESS_AFTER_TRIPS = 256
+"""By then the searches have lost track of it, and following it through every trip could take hours."""
+
+
+class Doubt(enum.Enum):
+    """A reason why a step from one trip of a loop to an earlier one may be wrong."""
+
+    SKIPPED_TRIPS = enum.auto()
+    ROUNDING = enum.auto()
 
 
 class Spot(NamedTuple):
+    """One element of one variable in one run of a body."""
+
     level: Level
     atom: Any
     at: Index
+    part: str | None = None
+    """The part that is followed, if the element is complex."""
+    doubt: Doubt | None = None
 
     @property
-    def whole(self) -> Any:
+    def array(self) -> Any:
         return self.level.read(self.atom)
+
+    def shows(self, symptom: Symptom) -> bool:
+        return symptom.within(self.part).shows(self.array, self.at)
 
 
 class Nesting(NamedTuple):
-    """Where a level is in the program. It holds no values."""
+    """Where a level is in the program. It holds no arrays, so that it can outlive the level."""
 
     jaxpr: Jaxpr
-    outside: Nesting | None = None
+    parent: Nesting | None = None
     caller: Origin = NOWHERE
-    entries: tuple[Any, ...] = ()
-    """The name stacks of all its callers."""
-    iteration: tuple[int, ...] = ()
-
-    @property
-    def iterations(self) -> tuple[int, ...]:
-        return self.iteration if self.outside is None else self.outside.iterations + self.iteration
+    name_stack: tuple[Any, ...] = ()
+    """The name stacks of all its callers, joined."""
+    iterations: tuple[int, ...] = ()
+    """The iteration of each enclosing loop, outermost first."""
 
 
 class Entrance(NamedTuple):
@@ -56,15 +69,18 @@ class Entrance(NamedTuple):
 
     outside: Level
     eqn: JaxprEqn
-    leave: Callable[[int, Index, Symptom], Spot]
-    """Takes an input's position, an index and the symptom that is followed, and says where that came from."""
+    leave: Callable[[int, Spot, Symptom], Spot]
+    """Takes an input's position, an element of that input and its symptom. Returns where the element came from."""
     iteration: tuple[int, ...] = ()
-    carried: range = range(0)
+    """It has one number for a loop, and is empty otherwise."""
+    carried_inputs: range = range(0)
 
 
 class Level:
+    """One run of a body, as far as the `wanted` results need it."""
+
     entered_for: tuple[int, Index]
-    """Which element of which result the chase came in by."""
+    """The result, and the element of it, that the chase came in by."""
 
     def __init__(
         self,
@@ -77,67 +93,83 @@ class Level:
     ) -> None:
         self.jaxpr, self.runner, self.entrance, self._origins = body.jaxpr, runner, entrance, origins
         self._store = Store(body, inputs, runner, wanted)
-        self.read, self.maker = self._store.read, self._store.maker
-        self._ages: dict[Symptom, dict[int, int]] = {}
-        self.place: Nesting = Nesting(body.jaxpr) if entrance is None else entrance.outside.place_of(body, entrance)
-
-    def place_of(self, body: jaxprs.SubJaxpr, entrance: Entrance) -> Nesting:
-        entries = self.place.entries + stacks.source_of(entrance.eqn)[1]
-        return Nesting(body.jaxpr, self.place, self.origin(entrance.eqn), entries, entrance.iteration)
+        self.read, self.producer = self._store.read, self._store.producer
+        self._onsets: dict[Symptom, dict[int, int]] = {}
+        self.nesting: Nesting = Nesting(body.jaxpr) if entrance is None else _nesting_of(body, entrance)
 
     def operands(self, eqn: JaxprEqn) -> list[Any]:
-        return list(map(self.read, eqn.invars))
+        return [self.read(atom) for atom in eqn.invars]
 
     def origin(self, eqn: JaxprEqn) -> Origin:
-        return self._origins.of(eqn, self.entrance is not None).within(self.place.caller)
+        return self._origins.of(eqn, self.entrance is not None).within(self.nesting.caller)
 
     def oldest_first(self, eqn: JaxprEqn, symptom: Symptom) -> list[int]:
-        """Operands, by how early the symptom appears upstream. If two are to blame, the first is the one to fix."""
+        """Returns the operands' positions, sorted by how early the symptom appears upstream of each.
+
+        If two operands are to blame, the older one is the one to fix.
+        """
         if len(eqn.invars) == 1:
             return [0]
-        if symptom not in self._ages:
-            self._ages[symptom] = self._ages_of(symptom)
-        ages = [self._ages[symptom].get(id(atom), len(self.jaxpr.eqns)) for atom in eqn.invars]
-        return sorted(range(len(ages)), key=ages.__getitem__)
+        if symptom not in self._onsets:
+            self._onsets[symptom] = self._onsets_of(symptom)
+        never = len(self.jaxpr.eqns)
+        onsets = [self._onsets[symptom].get(id(atom), never) for atom in eqn.invars]
+        return sorted(range(len(onsets)), key=onsets.__getitem__)
 
-    def _ages_of(self, symptom: Symptom) -> dict[int, int]:
-        carried, is_ill = self.entrance.carried if self.entrance else (), self._store.has
-        ages = {id(var): -1 - (i in carried) for i, var in enumerate(self.jaxpr.invars) if is_ill(var, symptom)}
-        for time, eqn in enumerate(self._store.eqns):
-            age = min((ages.get(id(atom), time) for atom in eqn.invars), default=time)
-            ages.update((id(var), age) for var in eqn.outvars if is_ill(var, symptom))
-        return ages
+    def _onsets_of(self, symptom: Symptom) -> dict[int, int]:
+        """Returns, by the id of each variable that has the symptom, the number of the equation where that began."""
+        carried_inputs = self.entrance.carried_inputs if self.entrance else ()
+        onsets = {}
+        for position, var in enumerate(self.jaxpr.invars):
+            if self._store.has(var, symptom):
+                # Inputs are older than any equation, and what an earlier trip left is the oldest.
+                onsets[id(var)] = -2 if position in carried_inputs else -1
+        for number, eqn in enumerate(self._store.eqns):
+            onset = min((onsets.get(id(atom), number) for atom in eqn.invars), default=number)
+            onsets.update((id(var), onset) for var in eqn.outvars if self._store.has(var, symptom))
+        return onsets
 
-    def inside(self, eqn: JaxprEqn, result: int, at: Index, symptom: Symptom) -> Spot | None:
-        """Where the body of a call, a branch or a loop makes this element. None if it has none to look into."""
-        op, operands = eqn.primitive.name, self.operands(eqn)
-        if op in traits.LOOPS:
-            return _LoopVisit(self, eqn).entrance(result, at, symptom)
-        if op == "shard_map":
-            return None if self.runner.axes else self._inside_shards(eqn, result, at)
-        bodies = [solver] if (solver := equations.solver_of(eqn)) else jaxprs.bodies_of(eqn)
+    def inside(self, eqn: JaxprEqn, spot: Spot) -> Spot | None:
+        """Returns where the body of a call, a branch or a loop makes this element of the equation's results.
+
+        It returns None if the equation has no body that can be run step by step.
+        """
+        name, result = eqn.primitive.name, eqn.outvars.index(spot.atom)
+        if name in traits.LOOPS:
+            return _LoopVisit(self, eqn).enter(result, spot.at, spot.part)
+        if name == "shard_map":
+            return None if self.runner.axes else self._inside_shard_map(eqn, result, spot)
+
+        solver = equations.solver_of(eqn)
+        bodies = [solver] if solver else jaxprs.bodies_of(eqn)
         if not bodies:
             return None
-        branch = np.asarray(operands[0])[at[: len(self.runner.axes)]] if op == "cond" else 0
-        body = bodies[int(np.clip(branch, 0, len(bodies) - 1))]
-        if (feeds := body.feeds) is None:
+        operands, body = self.operands(eqn), bodies[0]
+        if name == "cond":
+            device = spot.at[: len(self.runner.axes)]
+            body = bodies[int(np.clip(np.asarray(operands[0])[device], 0, len(bodies) - 1))]
+        feeds = body.feeds
+        if feeds is None:
             return None
 
-        def leave(position: int, at: Index, symptom: Symptom) -> Spot:
-            return Spot(self, eqn.invars[feeds[position]], at)
+        def leave(position: int, inner: Spot, symptom: Symptom) -> Spot:
+            return Spot(self, eqn.invars[feeds[position]], inner.at, inner.part)
 
-        return self.enter(body, [operands[position] for position in feeds], result, at, Entrance(self, eqn, leave))
+        inputs = [operands[position] for position in feeds]
+        return self.enter(body, inputs, result, spot.at, spot.part, Entrance(self, eqn, leave))
 
-    def _inside_shards(self, eqn: JaxprEqn, result: int, at: Index) -> Spot:
-        (body,), specs = jaxprs.bodies_of(eqn), eqn.params["in_specs"]
-        runner, types = ShardRunner(eqn, self.runner.splits_bodies), [var.aval for var in body.jaxpr.invars]
+    def _inside_shard_map(self, eqn: JaxprEqn, result: int, spot: Spot) -> Spot:
+        (body,) = jaxprs.bodies_of(eqn)
+        runner = ShardRunner(eqn, self.runner.splits_bodies)
+        specs, block_types = eqn.params["in_specs"], [var.aval for var in body.jaxpr.invars]
 
-        def leave(position: int, at: Index, symptom: Symptom) -> Spot:
-            return Spot(self, eqn.invars[position], runner.whole_index(at, specs[position], types[position]))
+        def leave(position: int, inner: Spot, symptom: Symptom) -> Spot:
+            at = runner.global_index(inner.at, specs[position], block_types[position])
+            return Spot(self, eqn.invars[position], at, inner.part)
 
-        inputs = list(map(runner.blocks, self.operands(eqn), specs, types))
-        at = runner.block_index(at, eqn.params["out_specs"][result], body.jaxpr.outvars[result].aval)
-        return self.enter(body, inputs, result, at, Entrance(self, eqn, leave), runner)
+        inputs = list(map(runner.blocks, self.operands(eqn), specs, block_types))
+        at = runner.block_index(spot.at, eqn.params["out_specs"][result], body.jaxpr.outvars[result].aval)
+        return self.enter(body, inputs, result, at, spot.part, Entrance(self, eqn, leave), runner)
 
     def enter(
         self,
@@ -145,82 +177,74 @@ class Level:
         inputs: Sequence[Any],
         result: int,
         at: Index,
+        part: str | None,
         entrance: Entrance,
         runner: Runner | None = None,
     ) -> Spot:
+        """Runs a body as a new level, and returns an element of one of its results."""
         atom = body.jaxpr.outvars[result]
-        inside = Level(body, inputs, [atom], runner or self.runner, self._origins, entrance)
-        inside.entered_for = result, at
-        return Spot(inside, atom, at)
+        level = Level(body, inputs, [atom], runner or self.runner, self._origins, entrance)
+        level.entered_for = result, at
+        return Spot(level, atom, at, part)
+
+
+def _nesting_of(body: jaxprs.SubJaxpr, entrance: Entrance) -> Nesting:
+    parent = entrance.outside.nesting
+    name_stack = parent.name_stack + stacks.source_of(entrance.eqn)[1]
+    caller = entrance.outside.origin(entrance.eqn)
+    return Nesting(body.jaxpr, parent, caller, name_stack, parent.iterations + entrance.iteration)
 
 
 class _LoopVisit:
+    """The way of one chase back through the trips of one loop. Each trip that it looks into is a level."""
+
     def __init__(self, outside: Level, eqn: JaxprEqn) -> None:
-        self._outside, self._eqn, self._loop = outside, eqn, outside.runner.loop(eqn, outside.operands(eqn))
-        self._start = self._loop.start
-        self._replays: dict[Symptom, Replay] = {}
-        self._trips_walked = 0
-        self._is_backward = outside.origin(eqn).backward
+        self._outside, self._eqn = outside, eqn
+        self._loop = outside.runner.loop(eqn, outside.operands(eqn))
+        self._replay = Replay(self._loop)
+        self._trips_followed = 0
 
-    def _replay(self, symptom: Symptom) -> Replay:
-        if symptom not in self._replays:
-            self._replays[symptom] = Replay(self._loop, symptom, self._start)
-        return self._replays[symptom]
-
-    def entrance(self, result: int, at: Index, symptom: Symptom) -> Spot:
+    def enter(self, result: int, at: Index, part: str | None) -> Spot:
+        """Returns where this element of the loop's results is made."""
         loop = self._loop
-        if result >= loop.carried:
-            return self._result_of(
-                loop.position(at[loop.lead]), result, (*at[: loop.lead], *at[loop.lead + 1 :]), symptom
-            )
-        trips = loop.trips(at)
-        return self._result_of(trips - 1, result, at, symptom) if trips else self._operand(loop.fixed + result, at)
+        if result < loop.num_carry:
+            return self._source_of(Carried(loop.trip_count(at), result, at, part))
+        device, position, index = at[: loop.mesh_rank], at[loop.mesh_rank], at[loop.mesh_rank + 1 :]
+        return self._result_of_trip(loop.position(position), result, (*device, *index), part)
 
-    def _operand(self, position: int, at: Index) -> Spot:
-        return Spot(self._outside, self._eqn.invars[position], at)
+    def _source_of(self, element: Carried) -> Spot:
+        if element.trip > 0:
+            return self._result_of_trip(element.trip - 1, element.position, element.at, element.part)
+        return Spot(self._outside, self._eqn.invars[self._loop.num_consts + element.position], element.at, element.part)
 
-    def _result_of(self, trip: int, result: int, at: Index, symptom: Symptom) -> Spot:
-        loop, feeds = self._loop, self._loop.body.feeds or ()
-        given = loop.given(loop.operands, self._replay(symptom).before(trip).carry, trip)
-        # The backward pass of a scan undoes the forward trips from the last one on.
-        is_undoing = self._is_backward and self._eqn.primitive.name == "scan"
-        iteration = self._eqn.params["length"] - 1 - trip if is_undoing else trip
-        first = loop.fixed - feeds[0] if feeds else 0
-        inputs, leave = [given[position] for position in feeds], functools.partial(self._leave, trip)
-        entrance = Entrance(self._outside, self._eqn, leave, (iteration,), range(first, first + loop.carried))
-        return self._outside.enter(loop.body, inputs, result, at, entrance)
+    def _result_of_trip(self, trip: int, result: int, at: Index, part: str | None) -> Spot:
+        loop = self._loop
+        inputs = loop.body_inputs(loop.operands, self._replay.carry_before(trip), trip)
+        # The index of the slice is the same for a forward trip and for the backward trip that belongs to it.
+        iteration = (loop.position(trip),)
+        leave = functools.partial(self._leave_trip, trip)
+        entrance = Entrance(self._outside, self._eqn, leave, iteration, loop.carried_inputs)
+        return self._outside.enter(loop.body, inputs, result, at, part, entrance)
 
-    def _leave(self, trip: int, position: int, at: Index, symptom: Symptom) -> Spot:
-        loop, position = self._loop, (self._loop.body.feeds or ())[position]
-        carry = position - loop.fixed
-        if carry >= loop.carried:
-            return self._operand(position, (*at[: loop.lead], loop.position(trip), *at[loop.lead :]))
-        if carry < 0 or trip == 0:
-            return self._operand(position, at)
-        self._trips_walked += 1
-        if self._trips_walked <= _TRIPS_BEFORE_LEAPING:
-            return self._result_of(trip - 1, carry, at, symptom)
-        if self._trips_walked == _TRIPS_BEFORE_SEARCHING and (first := self._first_in_array(trip, carry, symptom)):
-            return first
-        since = int(np.asarray(self._replay(symptom).before(trip).since[carry])[at])
-        if since < 0 and self._arises_anew(trip, carry, at, symptom):
-            return self._leave(trip, (loop.body.feeds or ()).index(position), at, symptom)
-        return self._operand(position, at) if since < 0 else self._result_of(since, carry, at, symptom)
+    def _leave_trip(self, trip: int, position: int, spot: Spot, symptom: Symptom) -> Spot:
+        loop, at = self._loop, spot.at
+        if position in loop.carried_inputs:
+            return self._follow_carry(Carried(trip, loop.carried_inputs.index(position), at, spot.part), symptom)
+        if position >= loop.carried_inputs.stop:  # It is a slice of a scanned array.
+            at = (*at[: loop.mesh_rank], loop.position(trip), *at[loop.mesh_rank :])
+        assert loop.body.feeds is not None
+        return Spot(self._outside, self._eqn.invars[loop.body.feeds[position]], at, spot.part)
 
-    def _first_in_array(self, trip: int, carry: int, symptom: Symptom) -> Spot | None:
-        def mask_before(trip: int) -> Any:
-            return symptom.mask(self._replay(symptom).before(trip).carry[carry])
-
-        first = bisect.bisect(range(trip), False, key=lambda trip: mask_before(trip) is not None)
-        mask = mask_before(first)
-        return self._result_of(first - 1, carry, first_index(mask), symptom) if first else None
-
-    def _arises_anew(self, trip: int, carry: int, at: Index, symptom: Symptom) -> bool:
-        """A buffer that starts full of NaNs hides the trip that writes a new one. So try a start without them."""
-        where, ones_like = self._loop.numpy.where, self._loop.numpy.ones_like
-        start = [where(symptom.test(x), ones_like(x), x) if is_inexact(x) else x for x in self._start]
-        replay = Replay(self._loop, symptom, start)
-        if not symptom.shows(replay.before(trip).carry[carry], at):
-            return False
-        self._start, self._replays = start, {symptom: replay}
-        return True
+    def _follow_carry(self, element: Carried, symptom: Symptom) -> Spot:
+        self._trips_followed += 1
+        doubt = None
+        # A search has to compile the body, which is not worth it for a few trips.
+        if element.trip > _SEARCH_AFTER_TRIPS[0]:
+            ancestry = Ancestry(self._loop, self._replay, self._outside.runner, symptom)
+            if self._trips_followed in _SEARCH_AFTER_TRIPS:
+                element = ancestry.oldest_ancestor(element)
+            elif self._trips_followed % _GUESS_AFTER_TRIPS == 0:
+                element, doubt = ancestry.guessed_ancestor(element), Doubt.SKIPPED_TRIPS
+        source = self._source_of(element)
+        # The carry comes from compiled trips, and the trip before it has now run operation by operation.
+        return source._replace(doubt=doubt if source.shows(symptom) else Doubt.ROUNDING)

@@ -1,10 +1,10 @@
-"""Which member of the list that was given to `tree_group` an element belongs to."""
+"""Finding which member of the list that was given to `tree_group` an element belongs to."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 from jax.extend.core import JaxprEqn
@@ -13,6 +13,7 @@ from jaxloupe._compat import jaxprs, stacks
 from jaxloupe.analysis.nans.chase import Footprint
 from jaxloupe.analysis.nans.elements import Index
 from jaxloupe.analysis.nans.levels import Nesting
+from jaxloupe.analysis.nans.report import Membership
 from jaxloupe.capture.call import Call
 from jaxloupe.core import traits
 from jaxloupe.pytree.groups.classes import Rows
@@ -23,97 +24,97 @@ _KEEP_MEMBERS_FIRST = frozenset().union(
     traits.ELEMENTWISE, traits.REARRANGING, traits.MARKERS, traits.ALONG_AXES, traits.PLAIN_CALLS, ["pad"]
 )
 """`vmap` leaves its axis in front through these."""
-_MAX_NAMED = 6
-
-
-class Membership(NamedTuple):
-    member: int | None = None
-    text: str = ""
 
 
 def of_argument(call: Call, path: str, at: Index) -> Membership:
+    """Returns the members that hold this element of the argument at `path`, if that is part of a `Groups`."""
     for argument in call.arguments:
-        for keys, node in jax.tree.leaves_with_path(argument.value, lambda node: isinstance(node, Groups)):
-            if not isinstance(node, Groups):
+        for keys, groups in jax.tree.leaves_with_path(argument.value, lambda node: isinstance(node, Groups)):
+            if not isinstance(groups, Groups):
                 continue
             name = argument.name + jax.tree_util.keystr(keys)
             if path == f"{name}.vector":
-                number, holders = node._grouping.holders(at[0])
-                text = f"which is in {name}.shared[{number}], held by {_named(holders, 'and')}"
-                return Membership(holders[0] if len(holders) == 1 else None, text)
-            for number, positions in enumerate(node.indices):
+                number, holders = groups._grouping.holders(at[0])
+                return Membership(tuple(holders), shared_parameter=f"{name}.shared[{number}]")
+            for number, positions in enumerate(groups.indices):
                 if path.startswith(f"{name}.stacks[{number}]"):
-                    return Membership(member := int(positions[at[0]]), f"in {_named([member], 'and')}")
+                    return Membership((int(positions[at[0]]),))
     return Membership()
 
 
 def of_operation(trail: Sequence[Footprint]) -> Membership:
-    """For the last hop of a chase. The Jaxpr does not say which axis is the members', so it may name several."""
-    if not trail or (tag := _tag(trail[-1])) is None:
+    """Returns the members for which the last step of a chase may have run.
+
+    The Jaxpr does not say which axis is the members'. Any axis of the right length may be, so this collects the
+    element's coordinates along all of those, and then rules out what it can.
+    """
+    tag = _members_tag(trail[-1]) if trail else None
+    if tag is None:
         return Membership()
-    inside = list(itertools.takewhile(lambda hop: _tag(hop) is tag, reversed(trail)))
-    maker, positions = inside[0], _positions(inside[0].place, tag)
-    rows = set(_coordinates(maker, len(positions)))
-    is_outermost = not stacks.vmaps_in(maker.entries[: maker.entries.index(tag)])
-    if is_outermost and _keeps_members_first(maker.place, tag):
-        rows &= set(maker.at[:1] if maker.shape[:1] == positions.shape else ())
-    if not any(hop.backward for hop in inside):
-        # The members run apart, so the element has been in one row ever since it was in their stacked results.
-        for hop in inside:
-            # A convolution merges the members' axis with another.
-            if _is_mapped(hop.entries, tag) and (coordinates := _coordinates(hop, len(positions))):
-                rows &= set(coordinates)
-        if is_outermost and tag.batch_size is None:
-            rows &= set(_coordinates(inside[-1], len(positions))[:1])
-    members = sorted({int(positions[row]) for row in rows})
-    return Membership(members[0] if len(members) == 1 else None, f"for {_named(members, 'or')}" if members else "")
+    # These are the steps within the mapped function, in the order of execution.
+    steps = list(itertools.takewhile(lambda step: _members_tag(step) is tag, reversed(trail)))
+    culprit = steps[0]
+    positions = _batch_positions(culprit.nesting, tag)
+    rows = set(_possible_rows(culprit, len(positions)))
+
+    has_outer_vmap = stacks.vmaps_in(culprit.name_stack[: culprit.name_stack.index(tag)]) > 0
+    if not has_outer_vmap and _keeps_members_first(culprit.nesting, tag):
+        rows &= set(culprit.at[:1]) if culprit.shape[:1] == positions.shape else set()
+    if not any(step.backward for step in steps):
+        # The members run apart, so the element stays in one row all the way to their stacked results.
+        for step in steps:
+            possible = _possible_rows(step, len(positions))
+            # There may be none, since a convolution merges the members' axis with another.
+            if possible and _is_mapped(step.name_stack, tag):
+                rows &= set(possible)
+        if not has_outer_vmap and tag.batch_size is None:
+            rows &= set(_possible_rows(steps[-1], len(positions))[:1])
+    return Membership(tuple(sorted({int(positions[row]) for row in rows})))
 
 
-def _tag(hop: Footprint) -> MembersTag | None:
-    """The outermost, whose list holds any other."""
-    return next((entry for entry in hop.entries if isinstance(entry, MembersTag)), None)
+def _members_tag(step: Footprint) -> MembersTag | None:
+    """Returns the outermost tag, since its list holds those of any others."""
+    return next((entry for entry in step.name_stack if isinstance(entry, MembersTag)), None)
 
 
-def _is_mapped(entries: tuple[Any, ...], tag: MembersTag) -> bool:
-    return tag in entries and stacks.vmaps_in(entries[entries.index(tag) :]) > 0
+def _is_mapped(name_stack: tuple[Any, ...], tag: MembersTag) -> bool:
+    return tag in name_stack and stacks.vmaps_in(name_stack[name_stack.index(tag) :]) > 0
 
 
-def _around_the_vmap(place: Nesting, tag: MembersTag) -> Nesting:
-    while place.outside is not None and _is_mapped(place.entries, tag):
-        place = place.outside
-    return place
+def _level_around_vmap(nesting: Nesting, tag: MembersTag) -> Nesting:
+    while nesting.parent is not None and _is_mapped(nesting.name_stack, tag):
+        nesting = nesting.parent
+    return nesting
 
 
-def _positions(place: Nesting, tag: MembersTag) -> Rows:
-    """Of the members that run together here."""
-    if (size := tag.batch_size) is None:
+def _batch_positions(nesting: Nesting, tag: MembersTag) -> Rows:
+    """Returns the positions in the list of the members that run together here."""
+    size = tag.batch_size
+    if size is None:
         return tag.positions
-    place = _around_the_vmap(place, tag)
-    trip = place.iterations[-1] if tag in place.entries else len(tag.positions) // size
-    return tag.positions[trip * size :][:size]
+    nesting = _level_around_vmap(nesting, tag)
+    # Whole batches run in a scan, and the remainder after it.
+    batch = nesting.iterations[-1] if tag in nesting.name_stack else len(tag.positions) // size
+    return tag.positions[batch * size : (batch + 1) * size]
 
 
-def _coordinates(hop: Footprint, count: int) -> list[int]:
-    return [i for i, length in zip(hop.at, hop.shape, strict=True) if length == count]
+def _possible_rows(step: Footprint, member_count: int) -> list[int]:
+    return [i for i, length in zip(step.at, step.shape, strict=True) if length == member_count]
 
 
-def _keeps_members_first(place: Nesting, tag: MembersTag) -> bool:
-    place = _around_the_vmap(place, tag)
-    return all(
-        _is_orderly(eqn) for eqn in place.jaxpr.eqns if _is_mapped(place.entries + stacks.source_of(eqn)[1], tag)
-    )
+def _keeps_members_first(nesting: Nesting, tag: MembersTag) -> bool:
+    nesting = _level_around_vmap(nesting, tag)
+    mapped = (eqn for eqn in nesting.jaxpr.eqns if _is_mapped(nesting.name_stack + stacks.source_of(eqn)[1], tag))
+    return all(map(_keeps_first_axis, mapped))
 
 
-def _is_orderly(eqn: JaxprEqn) -> bool:
-    if eqn.primitive.name == "dot_general":
-        return all(tuple(axes[:1]) == (0,) for axes in eqn.params["dimension_numbers"][1])
-    if eqn.primitive.name == "transpose":
+def _keeps_first_axis(eqn: JaxprEqn) -> bool:
+    name = eqn.primitive.name
+    if name == "dot_general":
+        _, batch_axes = eqn.params["dimension_numbers"]
+        return all(tuple(axes[:1]) == (0,) for axes in batch_axes)
+    if name == "transpose":
         return eqn.params["permutation"][0] == 0
-    inner = (own for body in jaxprs.bodies_of(eqn) for own in body.jaxpr.eqns)
-    return eqn.primitive.name in _KEEP_MEMBERS_FIRST and all(map(_is_orderly, inner))
-
-
-def _named(members: Sequence[int], joint: str) -> str:
-    names = list(map(str, members[:_MAX_NAMED])) + [f"{len(members) - _MAX_NAMED} more"] * (len(members) > _MAX_NAMED)
-    listed = f" {joint} ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
-    return f"member{'s' * (len(members) > 1 and joint == 'and')} {listed} of the list"
+    if name not in _KEEP_MEMBERS_FIRST:
+        return False
+    return all(all(map(_keeps_first_axis, body.jaxpr.eqns)) for body in jaxprs.bodies_of(eqn))

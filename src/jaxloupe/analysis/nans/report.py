@@ -1,13 +1,25 @@
-"""`NanReport`."""
+"""The answer of `find_nan`, and its text."""
 
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxloupe.pytree.leaves import describe
+
+_MAX_NAMED_MEMBERS = 6
+
+
+class Membership(NamedTuple):
+    """The members of a `Groups` that an element belongs to, or may belong to."""
+
+    members: tuple[int, ...] = ()
+    """Their positions in the user's list."""
+    shared_parameter: str | None = None
+    """The path of the parameter that they all hold, if the element is in one."""
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -20,8 +32,8 @@ class NanReport:
         line: Your line. For the backward pass, the forward line that is being differentiated.
         stack: Your frames, outermost first.
         module: The path of the module instance, if any.
-        iterations: The trip of each enclosing loop, outermost first and from 0. The backward pass of a scan counts
-            as its forward pass does.
+        iterations: The trip of each enclosing loop, outermost first and from 0. For a scan it is the index into `xs`,
+            also with `reverse=True` and in the backward pass.
         index: The element, in the operation's result. Inside a `shard_map`, in one device's block of it.
         operands: Their values at that element. Whole arrays, if the operation is not elementwise.
         backward: Whether the backward pass made it, or brought back one that `where` had discarded.
@@ -48,36 +60,66 @@ class NanReport:
     _is_brought_back: bool = False
     shard: dict[str, int] = dataclasses.field(default_factory=dict)
     member: int | None = None
-    _membership: str = ""
-    _followed: str = "NaN"
+    _membership: Membership = dataclasses.field(default_factory=Membership)
+    _symptom: str = "NaN"
 
     def __repr__(self) -> str:
-        lines = [f"The {self._followed} in {self.output} {self._source()}"]
+        lines = [f"The {self._symptom} in {self.output} {_source_text(self)}."]
         if self.infinity is not None:
-            lines.append(f"The infinity {self.infinity._source()}")
-        lines += [self.hint] if self.hint else []
-        lines += ["Stack:", *(f"  {frame}" for frame in self.stack)] if self.stack else []
+            lines.append(f"The infinity {_source_text(self.infinity)}.")
+        if self.hint:
+            lines.append(self.hint)
+        if self.stack:
+            lines += ["Stack:", *(f"  {frame}" for frame in self.stack)]
         return "\n".join(lines)
 
-    def _source(self) -> str:
-        element = f"element {list(self.index)}" if self.index else ""
-        if self.argument is not None:
-            parts = [f"came in with the argument {self.argument}", element and f"as {element}", self._membership]
-            return ", ".join(filter(None, parts)) + "."
-        if self.primitive == "constant":
-            what = "is a constant that is used"
-        else:
-            what = f"was made by {self.primitive}({', '.join(map(_value_text, self.operands))})"
-        circumstances = [
-            f"in {self.module}" if self.module else "",
-            "in the backward pass" if self.backward and not self._is_brought_back else "",
-            f"in iteration {' > '.join(map(str, self.iterations))}" if self.iterations else "",
-            f"on the device at {' '.join(f'{axis}={i}' for axis, i in self.shard.items())}" if self.shard else "",
-            self._membership,
-            f"as {element}" if element else "",
-            "and came back in the backward pass" if self._is_brought_back else "",
-        ]
-        return ", ".join(filter(None, [f"{what} at {self.line}", *circumstances])) + "."
+
+def _source_text(report: NanReport) -> str:
+    return ", ".join(_operation_clauses(report) if report.argument is None else _argument_clauses(report))
+
+
+def _argument_clauses(report: NanReport) -> list[str]:
+    clauses = [f"came in with the argument {report.argument}"]
+    if report.index:
+        clauses.append(f"as element {list(report.index)}")
+    members, shared_parameter = report._membership
+    if shared_parameter is not None:
+        clauses.append(f"which is in {shared_parameter}, held by {_members_text(members, 'and')}")
+    elif members:
+        clauses.append(f"in {_members_text(members, 'and')}")
+    return clauses
+
+
+def _operation_clauses(report: NanReport) -> list[str]:
+    if report.primitive == "constant":
+        clauses = [f"is a constant that is used at {report.line}"]
+    else:
+        clauses = [f"was made by {report.primitive}({', '.join(map(_value_text, report.operands))}) at {report.line}"]
+    if report.module:
+        clauses.append(f"in {report.module}")
+    if report.backward and not report._is_brought_back:
+        clauses.append("in the backward pass")
+    if report.iterations:
+        clauses.append(f"in iteration {' > '.join(map(str, report.iterations))}")
+    if report.shard:
+        clauses.append(f"on the device at {' '.join(f'{axis}={i}' for axis, i in report.shard.items())}")
+    if report._membership.members:
+        clauses.append(f"for {_members_text(report._membership.members, 'or')}")
+    if report.index:
+        clauses.append(f"as element {list(report.index)}")
+    if report._is_brought_back:
+        clauses.append("and came back in the backward pass")
+    return clauses
+
+
+def _members_text(members: Sequence[int], conjunction: str) -> str:
+    names = [str(member) for member in members[:_MAX_NAMED_MEMBERS]]
+    if len(members) > _MAX_NAMED_MEMBERS:
+        names.append(f"{len(members) - _MAX_NAMED_MEMBERS} more")
+    if len(names) < 2:
+        return f"member {''.join(names)} of the list"
+    noun = "members" if conjunction == "and" else "member"
+    return f"{noun} {', '.join(names[:-1])} {conjunction} {names[-1]} of the list"
 
 
 def _value_text(value: Any) -> str:

@@ -1,4 +1,4 @@
-"""Running the body of a `shard_map`. Each value holds the blocks of all devices, with the mesh's axes in front."""
+"""Running the body of a `shard_map` equation by equation."""
 
 from __future__ import annotations
 
@@ -15,107 +15,138 @@ from jax.sharding import AxisType, Mesh, PartitionSpec
 from jaxloupe._compat import equations, jaxprs, shardings
 from jaxloupe.analysis.nans.elements import Index, index_of
 from jaxloupe.analysis.nans.runner import Runner
-from jaxloupe.run.loops import Loop, SteppedLoop, on_host
+from jaxloupe.run.loops import Loop, SteppedLoop, move_on_host
 
 
 class ShardRunner(Runner):
-    """An equation runs in a `shard_map` of its own, so a collective is one more operation on such values."""
+    """A runner whose every value holds the blocks of all devices, with the mesh's axes in front.
+
+    Each equation runs in a `shard_map` of its own, so a collective is just one more operation on such values.
+    """
 
     def __init__(self, eqn: JaxprEqn, splits_bodies: bool) -> None:
         super().__init__(splits_bodies)
-        mesh, self._checks_types = eqn.params["mesh"], eqn.params["check_vma"]
+        mesh, self._check_vma = eqn.params["mesh"], eqn.params["check_vma"]
         self.axes = equations.manual_axes(eqn)
-        self._sizes = {axis: mesh.shape[axis] for axis in self.axes}
-        self._shape = tuple(self._sizes.values())
-        devices = mesh.devices if isinstance(mesh, Mesh) else np.reshape(jax.devices()[: mesh.size], mesh.axis_sizes)  # type: ignore[arg-type]
-        kinds = zip(mesh.axis_names, mesh.axis_types, strict=True)
-        self._mesh = Mesh(devices, mesh.axis_names, tuple(AxisType.Auto if a in self.axes else t for a, t in kinds))
+        self._axis_sizes = {axis: mesh.shape[axis] for axis in self.axes}
+        self._mesh_shape = tuple(self._axis_sizes.values())
+        devices = mesh.devices if isinstance(mesh, Mesh) else np.array(jax.devices()[: mesh.size])
+        axis_types = [
+            AxisType.Auto if axis in self.axes else axis_type
+            for axis, axis_type in zip(mesh.axis_names, mesh.axis_types, strict=True)
+        ]
+        self._mesh = Mesh(devices.reshape(mesh.axis_sizes), mesh.axis_names, tuple(axis_types))
 
-    def blocks(self, whole: Any, spec: PartitionSpec, aval: Any) -> Any:
-        def block(whole: np.ndarray, device: Index) -> np.ndarray:
-            corner = self.whole_index((*device, *[0] * aval.ndim), spec, aval)
-            return whole[tuple(slice(i, i + length) for i, length in zip(corner, aval.shape, strict=True))]
+    def blocks(self, array: Any, spec: PartitionSpec, block_type: Any) -> Any:
+        """Cuts an operand of the `shard_map` into the devices' blocks."""
 
-        return on_host(lambda own: self._joined([block(own, device) for device in np.ndindex(self._shape)]), whole)
+        def cut(values: np.ndarray) -> np.ndarray:
+            blocks = []
+            for device in np.ndindex(self._mesh_shape):
+                corner = self.global_index((*device, *[0] * block_type.ndim), spec, block_type)
+                extent = zip(corner, block_type.shape, strict=True)
+                blocks.append(values[tuple(slice(start, start + length) for start, length in extent)])
+            return self._stack_blocks(blocks)
 
-    def whole_index(self, at: Index, spec: PartitionSpec, aval: Any) -> Index:
-        """`aval` is the type of a block."""
-        device, index = dict(zip(self.axes, at, strict=False)), []
-        for i, length, axes in zip(at[len(self.axes) :], aval.shape, self._cuts(spec, aval), strict=True):
-            index.append(i + length * functools.reduce(lambda n, axis: n * self._sizes[axis] + device[axis], axes, 0))
+        return move_on_host(cut, array)
+
+    def global_index(self, at: Index, spec: PartitionSpec, block_type: Any) -> Index:
+        """Turns a device's place and an index in its block into an index of the whole array."""
+        device, local_index = dict(zip(self.axes, at, strict=False)), at[len(self.axes) :]
+        index = []
+        for i, length, axes in zip(local_index, block_type.shape, self._splitting_axes(spec, block_type), strict=True):
+            block = 0
+            for axis in axes:
+                block = block * self._axis_sizes[axis] + device[axis]
+            index.append(block * length + i)
         return tuple(index)
 
-    def block_index(self, at: Index, spec: PartitionSpec, aval: Any) -> Index:
-        device, index = dict.fromkeys(self.axes, 0), []
-        for i, length, axes in zip(at, aval.shape, self._cuts(spec, aval), strict=True):
-            device.update(zip(axes, index_of(i // length, [self._sizes[axis] for axis in axes]), strict=True))
-            index.append(i % length)
-        return (*device.values(), *index)
+    def block_index(self, at: Index, spec: PartitionSpec, block_type: Any) -> Index:
+        """Inverts `global_index`. Among devices that hold the same block, it takes the first."""
+        device, local_index = dict.fromkeys(self.axes, 0), []
+        for i, length, axes in zip(at, block_type.shape, self._splitting_axes(spec, block_type), strict=True):
+            coordinates = index_of(i // length, [self._axis_sizes[axis] for axis in axes])
+            device.update(zip(axes, coordinates, strict=True))
+            local_index.append(i % length)
+        return (*device.values(), *local_index)
 
-    def _cuts(self, spec: PartitionSpec, aval: Any) -> list[list[str]]:
-        entries = [*spec, *[None] * aval.ndim][: aval.ndim]
-        return [[a for a in (own if isinstance(own, tuple) else [own]) if a in self.axes] for own in entries]
+    def _splitting_axes(self, spec: PartitionSpec, block_type: Any) -> list[list[str]]:
+        """Returns, for each axis of an array, the manual mesh axes that split it."""
+        splitting = []
+        for dimension in range(block_type.ndim):
+            entry = spec[dimension] if dimension < len(spec) else None
+            names = entry if isinstance(entry, tuple) else (entry,)
+            splitting.append([name for name in names if name in self.axes])
+        return splitting
 
-    def _joined(self, blocks: Sequence[np.ndarray]) -> np.ndarray:
-        return np.stack(blocks).reshape((*self._shape, *np.shape(blocks[0])))
+    def _stack_blocks(self, blocks: Sequence[np.ndarray]) -> np.ndarray:
+        return np.stack(blocks).reshape((*self._mesh_shape, *np.shape(blocks[0])))
 
     def constant(self, value: Any, aval: Any) -> Any:
-        value = np.asarray(value, aval.dtype) if isinstance(aval.dtype, np.dtype) else value
-        return on_host(lambda own: np.broadcast_to(own, (*self._shape, *own.shape)), value)
+        if isinstance(aval.dtype, np.dtype):
+            value = np.asarray(value, aval.dtype)
+        return move_on_host(lambda block: np.broadcast_to(block, (*self._mesh_shape, *block.shape)), value)
 
-    def on_host(self, eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any] | None:
+    def _run_on_host(self, eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any] | None:
         if not all(isinstance(operand, np.ndarray) for operand in operands):
             return None
-        each = []
-        for device in np.ndindex(self._shape):
-            if (found := super().on_host(eqn, [operand[device] for operand in operands])) is None:
+        results_by_device = []
+        for device in np.ndindex(self._mesh_shape):
+            results = super()._run_on_host(eqn, [operand[device] for operand in operands])
+            if results is None:
                 return None
-            each.append(found)
-        return list(map(self._joined, zip(*each, strict=True)))
+            results_by_device.append(results)
+        return [self._stack_blocks(blocks) for blocks in zip(*results_by_device, strict=True)]
 
-    def on_device(self, eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
+    def _run_on_device(self, eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
         run = functools.partial(equations.run, eqn)
-        return self._on_each(equations.likeness(eqn), run, eqn.invars, eqn.outvars, operands)
+        return self.run_function(equations.likeness(eqn), run, eqn.invars, eqn.outvars, operands)
 
-    def compiled_loop(self, eqn: JaxprEqn, operands: Sequence[Any]) -> Loop:
-        def call(body: jaxprs.SubJaxpr, inputs: Sequence[Any]) -> list[Any]:
+    def _compiled_loop(self, eqn: JaxprEqn, operands: Sequence[Any]) -> Loop:
+        def run_compiled_body(body: jaxprs.SubJaxpr, inputs: Sequence[Any]) -> list[Any]:
             run = functools.partial(equations.run_body, body)
-            return self._on_each(body.jaxpr, run, body.jaxpr.invars, body.jaxpr.outvars, inputs)
+            return self.run_function(body.jaxpr, run, body.jaxpr.invars, body.jaxpr.outvars, inputs)
 
-        return SteppedLoop(eqn, operands, call, len(self.axes))
+        return SteppedLoop(eqn, operands, run_compiled_body, len(self.axes))
 
-    def _on_each(
+    def run_function(
         self,
         key: Hashable,
         fun: Callable[[list[Any]], list[Any]],
-        inputs: Sequence[Any],
-        outputs: Sequence[Any],
+        input_atoms: Sequence[Any],
+        output_atoms: Sequence[Any],
         values: Sequence[Any],
     ) -> list[Any]:
-        def on_one(*blocks: Any) -> list[Any]:
-            pairs = zip(blocks, inputs, strict=True)
-            results = fun([equations.typed_as(block.reshape(atom.aval.shape), atom.aval) for block, atom in pairs])
-            return [jnp.expand_dims(result, range(len(self.axes))) for result in results]
+        """Runs `fun` on each device's blocks."""
 
-        def distinct(value: Any, atom: Any) -> Any:
-            cut = tuple(slice(None if axis else 1) for axis in self._varying(atom))
-            return on_host(lambda own: own[cut], value)
+        def on_one_device(*blocks: Any) -> list[Any]:
+            inputs = [
+                equations.typed_as(block.reshape(atom.aval.shape), atom.aval)
+                for block, atom in zip(blocks, input_atoms, strict=True)
+            ]
+            return [jnp.expand_dims(result, range(len(self.axes))) for result in fun(inputs)]
 
-        def for_all(own: np.ndarray) -> np.ndarray:
-            return np.broadcast_to(own, (*self._shape, *own.shape[len(self.axes) :]))
+        def without_replicas(value: Any, atom: Any) -> Any:
+            index = tuple(slice(None) if axis else slice(1) for axis in self._spec_of(atom))
+            return move_on_host(lambda blocks: blocks[index], value)
+
+        def with_replicas(blocks: np.ndarray) -> np.ndarray:
+            return np.broadcast_to(blocks, (*self._mesh_shape, *blocks.shape[len(self.axes) :]))
 
         with jax.set_mesh(self._mesh):
-            if key not in self.compiled:
+            if key not in self._compiled:
                 mapped = jax.shard_map(
-                    on_one,
-                    in_specs=tuple(PartitionSpec(*self._varying(atom)) for atom in inputs),
-                    out_specs=[PartitionSpec(*self._varying(atom)) for atom in outputs],
+                    on_one_device,
+                    in_specs=tuple(self._spec_of(atom) for atom in input_atoms),
+                    out_specs=[self._spec_of(atom) for atom in output_atoms],
                     axis_names=frozenset(self.axes),
-                    check_vma=self._checks_types,
+                    check_vma=self._check_vma,
                 )
-                self.compiled[key] = jax.jit(mapped)
-            return [on_host(for_all, result) for result in self.compiled[key](*map(distinct, values, inputs))]
+                self._compiled[key] = jax.jit(mapped)
+            results = self._compiled[key](*map(without_replicas, values, input_atoms))
+            return [move_on_host(with_replicas, result) for result in results]
 
-    def _varying(self, atom: Any) -> list[str | None]:
-        varying = shardings.varying_axes(atom.aval) if self._checks_types else self.axes
-        return [axis if axis in varying else None for axis in self.axes]
+    def _spec_of(self, atom: Any) -> PartitionSpec:
+        """Returns a spec for the leading axes of a value, which splits those along which its type says it varies."""
+        varying = shardings.varying_axes(atom.aval) if self._check_vma else self.axes
+        return PartitionSpec(*(axis if axis in varying else None for axis in self.axes))
