@@ -16,6 +16,9 @@ from random_programs import ARGUMENTS, BINARY, BLOCKS, UNARY, Statement, apply, 
 from support import line_with, python, shown
 
 import jaxloupe as jl
+from jaxloupe.analysis.diff import details
+from jaxloupe.analysis.diff.edits import changes_between
+from jaxloupe.analysis.diff.flatten import terms_of
 
 X = jnp.arange(1.0, 4.0)
 
@@ -181,6 +184,32 @@ def test_one_change_is_one_row(case):
     assert (edit.kind, edit.op) == ("changed", op)
     assert detail in edit.detail
     assert edit.line.startswith("test_diff.py:") or "rule" in case
+
+
+def change_between(before, after):
+    (change,) = changes_between(*(terms_of(jl.trace(fun, X)._stages.capture) for fun in (before, after)))
+    return change
+
+
+def test_a_change_holds_data():
+    assert change_between(lambda x: x**2, lambda x: x**3).details == (details.OtherParameter("y", ("2", "3")),)
+    assert change_between(jnp.sin, jnp.cos).details == (details.OtherOperation("sin", "cos"),)
+    change = change_between(reading(X), reading(X.at[1:].set(5)))
+    assert change.details[0].element == ((1,), 2.0, 5.0, 1)
+    assert change.detail == "operand 1: captured f32[3]: 2.0 -> 5.0 at [1] and 1 more"
+
+
+def test_another_arrow_leaves_the_users_text_alone():
+    change = change_between(printing("a -> b"), printing("a -> c"))
+    assert change.in_words("→") == "fmt: 'a -> b {}' → 'a -> c {}'"
+
+
+def test_values_that_were_written_after_the_trace_are_not_quoted():
+    weights = np.ones(3, np.float32)
+    old = jl.trace(reading(weights), X)
+    weights[0] = 7
+    (edit,) = old.diff(jl.trace(reading(np.float32([1, 1, 2])), X))
+    assert "7.0" not in edit.detail
 
 
 SAME = {

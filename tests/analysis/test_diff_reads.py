@@ -102,7 +102,7 @@ def test_a_callback_differs_with_whatever_it_reads(project):
     first = fingerprints(2)
     project.settings.UNREAD = 5
     assert fingerprints(2) == first
-    assert [name for name, own in fingerprints(3).items() if own == first[name]] == []
+    assert [name for name, fingerprint in fingerprints(3).items() if fingerprint == first[name]] == []
 
 
 @pytest.mark.parametrize("project", ["site-packages"], indirect=True)
@@ -189,13 +189,51 @@ def test_a_pin_has_words_for_shardings(tmp_path):
     assert "mesh=data[2]#" in text
 
 
-def test_a_step_that_trains_the_second_of_two_models_has_no_mark(tmp_path):
-    def distil(teacher, student):
-        student.bias[...] -= jnp.sin(teacher.bias[...] - student.bias[...])
+@pytest.mark.parametrize("mark", ["", " model=1"])
+def test_a_pin_knows_the_updated_model_by_its_name(mark, tmp_path):
+    """Pins of format 1 exist with and without the mark."""
 
-    models = (nnx.Linear(2, 2, rngs=nnx.Rngs(0)) for _ in range(2))
-    jl.assert_pinned(jl.trace(distil, *models), tmp_path / "step.pin", update=True)
-    assert "output student.bias: f32[2] = %sub\n" in (tmp_path / "step.pin").read_text()
+    def distil(teacher, student):
+        student.bias[...] = jnp.sin(teacher.bias[...])
+
+    def renamed(first, result):
+        result.bias[...] = jnp.sin(first.bias[...])
+
+    def backwards(teacher, student):
+        teacher.bias[...] = jnp.sin(teacher.bias[...])
+
+    models, path = [nnx.Linear(2, 2, rngs=nnx.Rngs(0)) for _ in range(2)], tmp_path / "step.pin"
+    jl.assert_pinned(jl.trace(distil, *models), path, update=True)
+    text, output = path.read_text(), "output student.bias: f32[2] = %sin"
+    assert f"{output}\n" in text
+    path.write_text(text.replace(output, output + mark))
+    jl.assert_pinned(jl.trace(distil, *models), path)
+    jl.assert_pinned(jl.trace(renamed, *models), path)
+    with pytest.raises(AssertionError, match=r"teacher\.bias: it was student\.bias"):
+        jl.assert_pinned(jl.trace(backwards, *models), path)
+
+
+def test_an_argument_before_an_updated_model_is_one_edit():
+    def step(model):
+        model.bias[...] += 1
+
+    model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+    edits = jl.trace(step, model).diff(jl.trace(lambda unused, model: step(model), X, model))
+    assert [(edit.kind, edit.op) for edit in edits] == [("added", "input")]
+
+
+def test_adding_a_variable_to_another_model_is_a_difference():
+    def adding(chosen):
+        def step(x, online, target):
+            (online, target)[chosen].cache = nnx.Cache(x)
+
+        return jl.trace(step, X, *(nnx.Linear(2, 2, rngs=nnx.Rngs(0)) for _ in range(2)))
+
+    assert [edit.detail for edit in adding(0).diff(adding(1))] == ["target.cache: it was online.cache"]
+
+
+def test_an_argument_called_result_is_not_taken_for_an_update():
+    assert not jl.trace(lambda x, result: x + result, X, X).diff(jl.trace(lambda x, y: x + y, X, X))
 
 
 def test_a_name_that_is_read_of_another_object_does_not_count(project):

@@ -15,6 +15,7 @@ from hypothesis import given
 from support import line_with
 
 import jaxloupe as jl
+from jaxloupe.analysis.pins import reading, syntax
 from jaxloupe.analysis.pins.reading import read_pin
 
 SAMPLE = Path(__file__).parent / "pins/format-1.pin"
@@ -127,6 +128,10 @@ DAMAGE = {
     "line 5 is damaged.*no line before it makes y": lambda text: text.replace("sin x", "sin y"),
     "line 5 is damaged.*no statement": lambda text: text.replace("= sin", "sin"),
     "line 5 is damaged.*not values of f99": lambda text: text.replace("sin x", "sin 1:f99"),
+    "line 5 is damaged.*not values of S2000000000": lambda text: text.replace("sin x", "sin 1:S2000000000"),
+    "line 4 is damaged.*no title": lambda text: text.replace("input", f"in {'x' * 1000}:\ninput"),
+    "goes on after its end": lambda text: text + text,
+    "its last line is not": lambda text: text.replace("end of 3", "end of " + "3" * 5000),
     "has 4 statements": lambda text: text.replace("output", "do sin x\noutput"),
 }
 
@@ -139,6 +144,49 @@ def test_a_damaged_pin_names_the_cause_and_can_be_written_again(cause, path):
         jl.assert_pinned(program, path)
     jl.assert_pinned(program, path, update=True)
     assert path.read_text() == text
+
+
+def test_a_huge_file_is_refused_by_its_size(tmp_path):
+    path = tmp_path / "huge.pin"
+    with path.open("wb") as file:
+        file.truncate(2**30 + 1)  # Sparse, so it takes no room.
+    with pytest.raises(jl.JaxloupeError, match=r"too large\. It has 1,073,741,825 bytes, .* at most 1,073,741,824"):
+        jl.assert_pinned(jl.trace(jnp.sin, X), path)
+
+
+@pytest.mark.parametrize("limit", ["MAX_BYTES", "MAX_LINES"])
+def test_writing_and_reading_have_the_same_limits(limit, path, monkeypatch):
+    program = jl.trace(jnp.sin, X)
+    text = pinned(program, path)
+    size = len(text) if limit == "MAX_BYTES" else text.count("\n")
+    monkeypatch.setattr(syntax, limit, size)
+    assert pinned(program, path) == text
+
+    monkeypatch.setattr(syntax, limit, size - 1)
+    with pytest.raises(jl.JaxloupeError, match=r"Cannot read .* too large"):
+        jl.assert_pinned(program, path)
+    with pytest.raises(jl.JaxloupeError, match=r"Cannot write .* too large"):
+        jl.assert_pinned(jl.trace(jnp.cos, X), path, update=True)
+    assert path.read_text() == text
+
+
+def test_running_out_of_memory_names_the_pin(monkeypatch):
+    def exhausted(self, line):
+        raise MemoryError
+
+    monkeypatch.setattr(reading.StatementParser, "read_line", exhausted)
+    with pytest.raises(jl.JaxloupeError, match=r"format-1\.pin: it is too large for the memory"):
+        read_pin(SAMPLE)
+
+
+def test_another_python_is_named_only_if_a_callback_differs(path):
+    def program(callback):
+        return jl.trace(lambda x: jax.pure_callback(callback, x, x), X)
+
+    text = pinned(program(lambda x: x + 1), path)
+    path.write_text(re.sub(r"on Python \S+", "on Python 3.0", text))
+    assert "the pin's is of Python 3.0" in failure(program(lambda x: x - 1), path)[0]
+    assert "Python" not in "".join(failure(jl.trace(lambda callback: (callback, callback), X), path))
 
 
 def test_a_failure_has_lines_flops_and_first_of_all_another_jax(path):
@@ -196,7 +244,8 @@ def test_many_edits_are_a_few_lines(path):
 @given(random_programs.statements(), random_programs.statements(1, 2))
 def test_a_pin_sees_what_a_fingerprint_sees(tmp_path, body, more):
     path = tmp_path / "random.pin"
-    old, new = (jl.trace(lambda x, y, own=own: random_programs.run(own, x, y), X, X) for own in (body, body[1:] + more))
+    old = jl.trace(lambda x, y: random_programs.run(body, x, y), X, X)
+    new = jl.trace(lambda x, y: random_programs.run(body[1:] + more, x, y), X, X)
     pinned(old, path)
     if old.fingerprint() == new.fingerprint():
         jl.assert_pinned(new, path)
@@ -240,11 +289,13 @@ def test_constants(dtype, shape, path):
 
 
 def test_constants_count_bit_for_bit_and_as_they_were_traced(path):
-    for one, other in [(0.0, -0.0), (np.nan, -np.nan)]:
+    def scaling(factor):
+        return jl.trace(lambda x: x * factor, X)
+
+    for before, after in [(0.0, -0.0), (np.nan, -np.nan)]:
         for shape in [(), (3,)]:
-            old, new = (jl.trace(lambda x, c=np.full(shape, own, "f4"): x * c, X) for own in (one, other))  # noqa: B008
-            pinned(old, path)
-            assert "changed mul" in failure(new, path)[1]
+            pinned(scaling(np.full(shape, before, "f4")), path)
+            assert "changed mul" in failure(scaling(np.full(shape, after, "f4")), path)[1]
     values = X.copy()
     pinned(jl.trace(lambda x: x * values, X), path)
     program = jl.trace(lambda x: x * values, X)
@@ -289,6 +340,7 @@ def optimizer(edit):
 @pytest.mark.parametrize("program", [chain, optimizer])
 @pytest.mark.parametrize("edit", [lambda x: x + 1, jnp.tanh, lambda x: x * np.arange(3, dtype="f4")])
 def test_one_edit_changes_a_few_lines(program, edit, path):
-    old, new = (pinned(program(own), path).splitlines() for own in (lambda x: x, edit))
+    old = pinned(program(lambda x: x), path).splitlines()
+    new = pinned(program(edit), path).splitlines()
     blocks = difflib.SequenceMatcher(None, old, new, autojunk=False).get_matching_blocks()
     assert 2 < len(old) + len(new) - 2 * sum(block.size for block in blocks) <= 16

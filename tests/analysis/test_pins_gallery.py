@@ -32,4 +32,5 @@ OTHER_PRIMITIVES_BEFORE_0_12 = {"training", "likelihood", "recurrence", "sharded
 def test_a_gallery_program_is_as_pinned(name):
     fun, args = SMALL[name]()
     is_older = jax.__version_info__ < (0, 12) and name in OTHER_PRIMITIVES_BEFORE_0_12
-    jl.assert_pinned(jl.trace(fun, *args), Path(__file__).parent / "pins" / f"{name}{'-jax0.10' * is_older}.pin")
+    file_name = f"{name}-jax0.10.pin" if is_older else f"{name}.pin"
+    jl.assert_pinned(jl.trace(fun, *args), Path(__file__).parent / "pins" / file_name)

@@ -1,19 +1,21 @@
-"""`assert_pinned`."""
+"""`assert_pinned`, which compares a program with a pin or writes one."""
 
 from __future__ import annotations
 
 import contextlib
+import io
 import os
 from pathlib import Path
 
-from jaxloupe.analysis.pins.reading import parsed_pin, read_pin
+from jaxloupe.analysis.pins import syntax
+from jaxloupe.analysis.pins.reading import parse_pin, read_pin
 from jaxloupe.analysis.pins.report import PinnedProgram
 from jaxloupe.core.nesting import room_to_nest
 from jaxloupe.draw.files import write_atomically
 from jaxloupe.errors import JaxloupeError, LoadError, WriteError
 from jaxloupe.fronts.program import Program, _traced
 
-_UPDATE = "JAXLOUPE_UPDATE_PINS"
+_UPDATE_VARIABLE = "JAXLOUPE_UPDATE_PINS"
 
 
 def assert_pinned(program: Program, path: str | os.PathLike[str], *, update: bool = False) -> None:
@@ -27,8 +29,8 @@ def assert_pinned(program: Program, path: str | os.PathLike[str], *, update: boo
 
     Raises:
         AssertionError: The pin is missing, or the program differs. The message lists the edits and the FLOPs.
-        JaxloupeError: The file is damaged, has merge markers or is of a newer format, or the program holds something
-            that cannot be compared between runs.
+        JaxloupeError: The file is damaged, has merge markers or is of a newer format, the pin is over the limit of
+            1 GiB or ten million lines, or the program holds something that cannot be compared between runs.
 
     Examples:
         >>> jl.assert_pinned(jl.trace(lambda x: x * 2, 1.0), "pins/double.pin", update=True)
@@ -37,27 +39,48 @@ def assert_pinned(program: Program, path: str | os.PathLike[str], *, update: boo
     __tracebackhide__ = True  # pytest then points at the caller.
     stages, file = _traced(program, "assert_pinned"), Path(path)
     with room_to_nest():
-        if update or os.environ.get(_UPDATE, "").strip().lower() in ("1", "true", "yes", "on"):
-            _update(PinnedProgram(stages), file)
+        if update or _is_update_requested():
+            _update_pin(PinnedProgram(stages), file)
             return
         if not os.path.exists(file):
             raise AssertionError(
-                f"There is no pin {file.absolute()}. To write it, run again with {_UPDATE}=1 or pass update=True."
+                f"There is no pin {file.absolute()}. To write it, run again with {_UPDATE_VARIABLE}=1 or pass"
+                " update=True."
             )
-        stored, current = read_pin(file), PinnedProgram(stages)
+        stored = read_pin(file)
+        current = PinnedProgram(stages)
         if not current.matches(stored):
             raise AssertionError(current.failure(stored, str(file)))
 
 
-def _update(current: PinnedProgram, file: Path) -> None:
-    with contextlib.suppress(LoadError):
+def _is_update_requested() -> bool:
+    return os.environ.get(_UPDATE_VARIABLE, "").strip().lower() in ("1", "true", "yes", "on")
+
+
+def _update_pin(current: PinnedProgram, file: Path) -> None:
+    with contextlib.suppress(LoadError):  # A pin that is missing or cannot be read is replaced.
         if current.matches(read_pin(file)):
             return
     content = current.text().encode()
-    if not current.matches(parsed_pin(content, file)):
-        raise JaxloupeError(f"Cannot write {file}: the format of pins has no exact spelling for this program.")
+    _check_reads_back(current, content, file)
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise WriteError(f"Cannot make the folder of {file}: {error.strerror or error}.") from error
     write_atomically(file, content)
+
+
+def _check_reads_back(current: PinnedProgram, content: bytes, file: Path) -> None:
+    """Refuses to write a pin that would be refused, or would fail, the next time."""
+    line_count = content.count(b"\n")
+    if len(content) > syntax.MAX_BYTES or line_count > syntax.MAX_LINES:
+        raise JaxloupeError(
+            f"Cannot write {file}: it is too large. It would have {len(content):,} bytes and {line_count:,} lines, and"
+            f" {syntax.size_limits()}. Pin parts of the program, or compare its `fingerprint()`."
+        )
+    try:
+        read_back = parse_pin(io.BytesIO(content), file)
+    except LoadError as error:
+        raise JaxloupeError(f"Cannot write {file}, since it could not be read back.") from error
+    if not current.matches(read_back):
+        raise JaxloupeError(f"Cannot write {file}: the format of pins has no exact spelling for this program.")

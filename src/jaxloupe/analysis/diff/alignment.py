@@ -1,30 +1,37 @@
 """Pairing the terms of two programs, so that what is left over, or differs within a pair, is an edit.
 
-What depends on no edit is paired by its ancestry, and what has a neighbourhood like no other by that. From these pairs
-and the outputs the walk goes up the operands. Where the two sides part, it looks for the nearest place at which
-they meet again.
+Terms are matched by three hashes, from the most specific to the least:
+
+- The *ancestry* covers a term and all that it depends on. It pairs what lies before every edit.
+- The *neighbourhood* covers a term and its sources a few steps up. It pairs what lies far from any edit.
+- The *label* covers the term alone.
+
+From the first pairs and the outputs, a walk goes up the operands. Where the two sides part, it looks for the nearest
+place at which they meet again.
 """
 
 from __future__ import annotations
 
 import difflib
 import itertools
-from collections import deque
 from collections.abc import Callable, Hashable, Iterable
 
 from jaxloupe._compat import jaxprs
-from jaxloupe.analysis.diff.terms import BOUND, Constant, Result, Term
+from jaxloupe.analysis.diff.terms import INPUTS_AND_OUTPUTS, Constant, Result, Term, Value
 from jaxloupe.core import traits
 from jaxloupe.core.grouping import grouped, side_by_side
 
-_WITH_BODIES = traits.LOOPS | traits.BRANCHES | traits.REMATS | traits.CUSTOM_DERIVATIVES | {"shard_map"}
-_NEIGHBOURHOOD = 3
+_Key = Callable[[Term], Hashable]
+
+_OPS_WITH_BODIES = traits.LOOPS | traits.BRANCHES | traits.REMATS | traits.CUSTOM_DERIVATIVES | {"shard_map"}
+_NEIGHBOURHOOD_STEPS = 3
+# How many terms a search may visit on each side. Wide searches stop once they have cost as much as a few passes over
+# the programs, which keeps the whole linear.
 _WIDE_SEARCH, _NARROW_SEARCH = 2000, 8
-"""In terms on each side. Wide ones stop when they have cost as much as a few passes over the programs."""
 
 
-def aligned(old: list[Term], new: list[Term]) -> dict[Term, Term]:
-    """Each paired term's partner, in both directions."""
+def pair_terms(old: list[Term], new: list[Term]) -> dict[Term, Term]:
+    """Returns the partner of each paired term, in both directions."""
     return _Alignment(old, new).partners
 
 
@@ -32,165 +39,217 @@ class _Alignment:
     def __init__(self, old: list[Term], new: list[Term]) -> None:
         self._old, self._new = old, new
         self.partners: dict[Term, Term] = {}
-        self._pending: deque[tuple[Term, Term]] = deque()
-        self._effort_left = 10 * (len(old) + len(new)) + 100_000
+        self._pairs_to_walk: list[tuple[Term, Term]] = []
+        self._search_budget = 10 * (len(old) + len(new)) + 100_000
 
-        for op in ("input", "output"):
-            self._pair_ends(*([term for term in side if term.op == op] for side in (old, new)))
+        self._pair_ends("input")
+        self._pair_ends("output")
         self._labels = {term: self._label(term) for term in (*old, *new)}
-        self._pair_by(self._ancestries().__getitem__, only_unique=True)
-        self._looks = self._neighbourhoods()
-        self._pair_by(self._looks.__getitem__, only_unique=True)
+        self._pair_unique(self._compute_ancestries())
+        self._neighbourhoods = self._compute_neighbourhoods()
+        self._pair_unique(self._neighbourhoods)
         self._walk_up()
-        # The walk does not reach effects, or what is unused.
-        self._pair_by(self._looks.__getitem__)
+
+        # That walk does not reach effects, or what is unused.
+        self._pair_among(old, new, self._neighbourhoods.__getitem__)
         self._walk_up()
         self._walk_down(self._labels.__getitem__)
         self._walk_down(lambda term: term.op)
-        self._pair_by(lambda term: self._labels[term] if term.has_effects else term)
+        old_effects = [term for term in old if term.has_effects]
+        new_effects = [term for term in new if term.has_effects]
+        self._pair_among(old_effects, new_effects, self._labels.__getitem__)
         self._walk_up()
 
-    def _ancestries(self) -> dict[Term, int]:
-        """Like digests, but of labels, so that an input is the same after another is put before it."""
-        found: dict[Term, int] = {}
-        for term, label in self._labels.items():
-            operands = ((found[o.term], o.position) if isinstance(o, Result) else o.digest for o in term.operands)
-            found[term] = hash((label, term.scope.place, *operands))
-        return found
+    def _label(self, term: Term) -> int:
+        """Hashes a term without its types and its block, since one edit can change those all the way down."""
+        if term.op == "input":
+            return hash(frozenset([term, self.partners.get(term)]))
+        return hash((term.op, *term.params.items(), *map(_operand_label, term.operands)))
 
-    def _neighbourhoods(self) -> dict[Term, int]:
-        """Of the labels a few steps up. A term that is paired already is a landmark, like no other."""
-        fixed = {term: hash(frozenset([term, partner])) for term, partner in self.partners.items()}
-        free = {term: label for term, label in self._labels.items() if term not in fixed}
-        looks = fixed | free
-        for _ in range(_NEIGHBOURHOOD):
-            looks |= {term: hash((label, *map(looks.__getitem__, term.sources()))) for term, label in free.items()}
-        return looks
+    def _compute_ancestries(self) -> dict[Term, int]:
+        """Hashes labels as digests hash terms. Unlike a digest, this is the same after an input has moved."""
+        ancestries: dict[Term, int] = {}
+        for term, label in self._labels.items():
+            operands = [
+                (ancestries[operand.term], operand.position) if isinstance(operand, Result) else operand.digest
+                for operand in term.operands
+            ]
+            ancestries[term] = hash((label, term.block.place, *operands))
+        return ancestries
+
+    def _compute_neighbourhoods(self) -> dict[Term, int]:
+        """Hashes the labels a few steps up from each term. A pair that is made already has a hash like no other."""
+        paired = {term: hash(frozenset([term, partner])) for term, partner in self.partners.items()}
+        unpaired = {term: label for term, label in self._labels.items() if term not in paired}
+        hashes = paired | unpaired
+        for _ in range(_NEIGHBOURHOOD_STEPS):
+            hashes |= {term: hash((label, *map(hashes.get, term.sources()))) for term, label in unpaired.items()}
+        return hashes
 
     def _pair(self, old: Term, new: Term) -> None:
         if old not in self.partners and new not in self.partners:
             self.partners[old], self.partners[new] = new, old
-            self._pending.append((old, new))
+            self._pairs_to_walk.append((old, new))
 
-    def _pair_ends(self, old: list[Term], new: list[Term]) -> None:
-        """By position, since names do not count. If some were added or removed, names tell which."""
+    def _unpaired(self, terms: Iterable[Term]) -> list[Term]:
+        return [term for term in terms if term not in self.partners]
+
+    def _pair_unique(self, hashes: dict[Term, int]) -> None:
+        """Pairs the terms whose hash occurs just once in each program."""
+        for old_terms, new_terms in side_by_side(self._old, self._new, hashes.__getitem__):
+            if len(old_terms) == len(new_terms) == 1:
+                self._pair(old_terms[0], new_terms[0])
+
+    def _pair_among(self, old: Iterable[Term], new: Iterable[Term], key: _Key) -> None:
+        """Pairs the unpaired terms that have equal keys, in their order."""
+        for old_terms, new_terms in side_by_side(self._unpaired(old), self._unpaired(new), key):
+            for old_term, new_term in zip(old_terms, new_terms, strict=False):
+                self._pair(old_term, new_term)
+
+    def _pair_ends(self, op: str) -> None:
+        """Pairs the inputs or the outputs by position. If some were added or removed, other clues tell which."""
+        old = [term for term in self._old if term.op == op]
+        new = [term for term in self._new if term.op == op]
         if len(old) != len(new):
-            keys: tuple[Callable[[Term], Hashable], ...] = (
-                lambda term: term.operands[0].digest if term.operands else term,
-                lambda term: term.name,
-                lambda term: term.types,
-            )
-            for key in keys:
-                self._pair_among(old, new, key)
+            if op == "output":
+                self._pair_among(old, new, lambda term: term.operands[0].digest)
+            self._pair_among(old, new, lambda term: term.name)
+            self._pair_among(old, new, lambda term: term.full_types)
         self._pair_among(old, new, lambda term: None)
 
-    def _label(self, term: Term) -> int:
-        """Types and places are left out, since one edit can change them all the way down."""
-        if term.op == "input":
-            return hash(frozenset([term, self.partners.get(term)]))
-        constants = [(o.text if o.is_scalar else "array") if type(o) is Constant else None for o in term.operands]
-        return hash((term.op, *term.params.items(), *constants))
-
-    def _walk_down(self, key: Callable[[Term], Hashable]) -> None:
-        free = (term for term in reversed(self._old) if term not in self.partners)
-        waiting: dict[Hashable, list[Term]] = grouped(free, lambda term: (key(term), *term.sources()))
-        for term in self._new:
-            if term not in self.partners and (
-                found := waiting.get((key(term), *map(self.partners.get, term.sources())))
-            ):
-                self._pair(found.pop(), term)
-
-    def _pair_by(self, key: Callable[[Term], Hashable], *, only_unique: bool = False) -> None:
-        self._pair_among(self._old, self._new, key, only_unique)
-
-    def _pair_among(
-        self, old: Iterable[Term], new: Iterable[Term], key: Callable[[Term], Hashable], only_unique: bool = False
-    ) -> None:
-        old, new = ([term for term in side if only_unique or term not in self.partners] for side in (old, new))
-        for left, right in side_by_side(old, new, key):
-            if not only_unique or len(left) == len(right) == 1:
-                for pair in zip(left, right, strict=False):
-                    self._pair(*pair)
+    def _walk_down(self, key: _Key) -> None:
+        """Pairs the terms that have equal keys, and whose sources are partners."""
+        candidates: dict[Hashable, list[Term]] = grouped(
+            self._unpaired(reversed(self._old)), lambda term: (key(term), *term.sources())
+        )
+        for term in self._unpaired(self._new):
+            matches = candidates.get((key(term), *map(self.partners.get, term.sources())))
+            if matches:
+                self._pair(matches.pop(), term)
 
     def _walk_up(self) -> None:
-        while self._pending:
-            old, new = self._pending.pop()
-            left, right = list(old.sources()), list(new.sources())
-            if len(left) > 1 and any(self._looks[a] != self._looks[b] for a, b in zip(left, right, strict=False)):
-                self._pair_among(left, right, self._looks.__getitem__)  # They may have changed places.
-            if len(left) != len(right):
-                left, right = ([term for term in side if term not in self.partners] for side in (left, right))
-            for a, b in zip(left, right, strict=False):
-                if a not in self.partners or b not in self.partners:
-                    self._rejoin(a, b)
+        """Pairs the sources of each new pair, and so on upwards."""
+        neighbourhoods = self._neighbourhoods
+        while self._pairs_to_walk:
+            old, new = self._pairs_to_walk.pop()
+            old_sources, new_sources = list(old.sources()), list(new.sources())
+            by_position = zip(old_sources, new_sources, strict=False)
+            if len(old_sources) > 1 and any(neighbourhoods[a] != neighbourhoods[b] for a, b in by_position):
+                self._pair_among(old_sources, new_sources, neighbourhoods.__getitem__)  # They may have changed places.
+            if len(old_sources) != len(new_sources):
+                old_sources, new_sources = self._unpaired(old_sources), self._unpaired(new_sources)
+            for old_source, new_source in zip(old_sources, new_sources, strict=False):
+                if old_source not in self.partners or new_source not in self.partners:
+                    self._rejoin(old_source, new_source)
 
     def _rejoin(self, old: Term, new: Term) -> None:
-        is_free = old not in self.partners and new not in self.partners
-        if is_free and self._labels[old] == self._labels[new] and not self._is_one_step_off(old, new):
+        """Pairs two terms that feed the same operand, or else the nearest terms above them that match."""
+        are_unpaired = old not in self.partners and new not in self.partners
+        if are_unpaired and self._labels[old] == self._labels[new] and not self._is_one_step_off(old, new):
             self._pair(old, new)
-        elif paths := self._paths_to_a_meeting(old, new):
-            self._pair(paths[0].pop(), paths[1].pop())
-            self._pair_along(*paths)
+            return
+        paths = self._paths_to_a_match(old, new)
+        if paths is not None:
+            old_path, new_path = paths
+            self._pair(old_path[-1], new_path[-1])
+            self._pair_along(old_path[:-1], new_path[:-1])
         elif old.op == new.op:
             self._pair(old, new)
 
     def _is_one_step_off(self, old: Term, new: Term) -> bool:
-        """An addition put after an addition looks like it, but the true partner is the one before."""
-        looks = self._looks
+        """Tells whether the true partner of one term is a source of the other, as when an `add` follows an `add`."""
+        neighbourhoods = self._neighbourhoods
+        if neighbourhoods[old] == neighbourhoods[new]:
+            return False
 
-        def follows(term: Term, other: Term) -> bool:
-            return any(looks[source] == looks[other] for source in term.sources())
+        def has_source_like(term: Term, other: Term) -> bool:
+            return any(neighbourhoods[source] == neighbourhoods[other] for source in term.sources())
 
-        # In a long sum each addition follows one like itself, and that tells nothing.
-        pairs = (old, new), (new, old)
-        return looks[old] != looks[new] and any(follows(a, b) and not follows(b, b) for a, b in pairs)
+        # In a long sum each addition has a source like itself, and that tells nothing.
+        if has_source_like(old, new) and not has_source_like(new, new):
+            return True
+        return has_source_like(new, old) and not has_source_like(old, old)
 
-    def _paths_to_a_meeting(self, old: Term, new: Term) -> tuple[list[Term], list[Term]] | None:
-        limit = _WIDE_SEARCH if self._effort_left > 0 else _NARROW_SEARCH
-        users: tuple[dict[Term, Term | None], ...] = ({old: None}, {new: None})
-        met: tuple[dict[Hashable, tuple[int, Term]], ...] = ({}, {})
-        fronts, best = [[old], [new]], None
+    def _paths_to_a_match(self, old: Term, new: Term) -> tuple[list[Term], list[Term]] | None:
+        """Searches upwards on both sides at once. Returns the two paths to the nearest terms that match, if any do."""
+        limit = _WIDE_SEARCH if self._search_budget > 0 else _NARROW_SEARCH
+        old_search, new_search = _Search(old), _Search(new)
+        best_length, best_match = 0, None
         for distance in itertools.count():
-            if not any(fronts) or max(map(len, users)) > limit or (best and best[0] <= distance):
+            is_exhausted = not old_search.frontier and not new_search.frontier
+            is_too_wide = max(len(old_search.reached_from), len(new_search.reached_from)) > limit
+            if is_exhausted or is_too_wide or (best_match and best_length <= distance):
                 break
-            for side in (0, 1):
-                for term in fronts[side]:
-                    key = frozenset([term, self.partners[term]]) if term in self.partners else self._looks[term]
-                    met[side].setdefault(key, (distance, term))
-                    if (other := met[1 - side].get(key)) and (best is None or distance + other[0] < best[0]):
-                        best = (distance + other[0], *((term, other[1]) if side == 0 else (other[1], term)))
-                fronts[side] = self._next_front(fronts[side], users[side])
-        self._effort_left -= sum(map(len, users))
-        return None if best is None else (_path(best[1], users[0]), _path(best[2], users[1]))
+            for search, other_search in (old_search, new_search), (new_search, old_search):
+                for term in search.frontier:
+                    key = self._match_key(term)
+                    search.nearest.setdefault(key, (distance, term))
+                    if key not in other_search.nearest:
+                        continue
+                    other_distance, other_term = other_search.nearest[key]
+                    if best_match is None or distance + other_distance < best_length:
+                        best_length = distance + other_distance
+                        best_match = (term, other_term) if search is old_search else (other_term, term)
+                search.advance(self._unpaired(search.frontier))
+        self._search_budget -= len(old_search.reached_from) + len(new_search.reached_from)
+        if best_match is None:
+            return None
+        return old_search.path_to(best_match[0]), new_search.path_to(best_match[1])
 
-    def _next_front(self, front: list[Term], users: dict[Term, Term | None]) -> list[Term]:
-        found = []
-        for term in front:
-            for source in () if term in self.partners else term.sources():
-                if source not in users:
-                    users[source] = term
-                    found.append(source)
-        return found
+    def _match_key(self, term: Term) -> Hashable:
+        """Returns what a term has in common with its partner or, if it has none yet, with a likely one."""
+        return frozenset([term, self.partners[term]]) if term in self.partners else self._neighbourhoods[term]
 
-    def _pair_along(self, old: list[Term], new: list[Term]) -> None:
-        matcher = difflib.SequenceMatcher(None, [self._labels[t] for t in old], [self._labels[t] for t in new])
-        for _, i, i_end, j, j_end in matcher.get_opcodes():
-            left, right = old[i:i_end], new[j:j_end]
-            self._pair_among(left, right, lambda term: term.op)
-            if len(left) == len(right) == 1 and _is_plain(left[0]) and _is_plain(right[0]):
-                self._pair(left[0], right[0])
+    def _pair_along(self, old_path: list[Term], new_path: list[Term]) -> None:
+        """Pairs the terms of two paths as a diff of text pairs lines."""
+        old_labels = [self._labels[term] for term in old_path]
+        new_labels = [self._labels[term] for term in new_path]
+        matcher = difflib.SequenceMatcher(None, old_labels, new_labels)
+        for _, old_start, old_end, new_start, new_end in matcher.get_opcodes():
+            old, new = old_path[old_start:old_end], new_path[new_start:new_end]
+            self._pair_among(old, new, lambda term: term.op)
+            # One plain operation in the place of another is a change. Any other is a removal and an addition.
+            if len(old) == len(new) == 1 and _is_plain_operation(old[0]) and _is_plain_operation(new[0]):
+                self._pair(old[0], new[0])
 
 
-def _is_plain(term: Term) -> bool:
-    """One such operation in the place of another is a change. Any other is a removal and an addition."""
-    if term.op in ("input", "output", *BOUND):
+class _Search:
+    """A breadth-first search from a term towards the inputs of its program."""
+
+    def __init__(self, start: Term) -> None:
+        self.frontier = [start]
+        self.reached_from: dict[Term, Term | None] = {start: None}
+        self.nearest: dict[Hashable, tuple[int, Term]] = {}
+        """For each match key, the first term that had it and that term's distance from the start."""
+
+    def advance(self, terms: list[Term]) -> None:
+        """Makes the unvisited sources of `terms` the next frontier."""
+        self.frontier = []
+        for term in terms:
+            for source in term.sources():
+                if source not in self.reached_from:
+                    self.reached_from[source] = term
+                    self.frontier.append(source)
+
+    def path_to(self, end: Term) -> list[Term]:
+        path = []
+        term: Term | None = end
+        while term is not None:
+            path.append(term)
+            term = self.reached_from[term]
+        return path[::-1]
+
+
+def _operand_label(operand: Value) -> str | None:
+    if type(operand) is not Constant:
+        return None
+    return operand.text if operand.is_scalar else "array"
+
+
+def _is_plain_operation(term: Term) -> bool:
+    """Tells whether a term is an operation that has no body."""
+    if term.op in INPUTS_AND_OUTPUTS:
         return False
-    return not jaxprs.bodies_of(term.site.eqn) if term.site else term.op not in _WITH_BODIES  # A pin has no equations.
-
-
-def _path(end: Term, users: dict[Term, Term | None]) -> list[Term]:
-    """From where the search began, up to `end`."""
-    path = [end]
-    while (user := users[path[-1]]) is not None:
-        path.append(user)
-    return path[::-1]
+    if term.site is None:  # A pin has no equations.
+        return term.op not in _OPS_WITH_BODIES
+    return not jaxprs.bodies_of(term.site.eqn)

@@ -1,256 +1,272 @@
-"""The edits between two programs, without what merely follows from them."""
+"""Finding the edits between two programs, without what merely follows from them."""
 
 from __future__ import annotations
 
-import cmath
 import difflib
 from collections.abc import Iterator
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from jaxloupe._compat import jaxprs
-from jaxloupe.analysis.diff.alignment import aligned
-from jaxloupe.analysis.diff.flatten import RULE
-from jaxloupe.analysis.diff.members import changed_members, odd_members
-from jaxloupe.analysis.diff.terms import BOUND, Constant, Described, Result, Term, Value, fingerprint_of
+from jaxloupe.analysis.diff import details
+from jaxloupe.analysis.diff.alignment import pair_terms
+from jaxloupe.analysis.diff.captured import changed_members, first_unequal_element, outlying_members
+from jaxloupe.analysis.diff.details import Detail
+from jaxloupe.analysis.diff.scalars import is_same_number_recast
+from jaxloupe.analysis.diff.terms import (
+    DERIVATIVE_RULE,
+    INPUTS_AND_OUTPUTS,
+    Constant,
+    DescribedText,
+    Result,
+    Term,
+    Value,
+    fingerprint_of,
+)
+from jaxloupe.analysis.diff.updates import UPDATED_INPUT
 from jaxloupe.capture.object_texts import has_unseen
-from jaxloupe.pytree.diff import differences
-from jaxloupe.pytree.leaves import shortened
-from jaxloupe.pytree.members import place
 from jaxloupe.stages.jaxpr.attributes import attributes_of
 
-Kind = Literal["added", "removed", "changed"]
+EditKind = Literal["added", "removed", "changed"]
 
 _MAX_DETOUR = 2000
 
 
 class Change(NamedTuple):
-    kind: Kind
+    """One edit, as data."""
+
+    kind: EditKind
     term: Term
-    """Of the old program if it was removed, and otherwise of the new."""
-    detail: str
-    near: Term | None = None
-    """For a removed term: the first of the new program that used it."""
+    """The term of the old program if it was removed, and otherwise that of the new."""
+    details: tuple[Detail, ...] = ()
+    """How a changed term differs."""
+    first_user: Term | None = None
+    """For a removed term: the first term of the new program that used it."""
+
+    def in_words(self, arrow: str = "->") -> str:
+        """Returns what was added or removed, or how the term has changed."""
+        if self.kind != "changed":
+            return details.signature_of(self.term)
+        words = "; ".join(detail.in_words(arrow) for detail in self.details)
+        return f"{self.term.name}: {words}" if self.term.name else words
+
+    @property
+    def detail(self) -> str:
+        """The text of a diff's `detail` column."""
+        return self.in_words()
 
 
 def changes_between(old: list[Term], new: list[Term]) -> list[Change]:
+    """Returns the edits in the order of the new program. There are none exactly if the fingerprints are equal."""
     if fingerprint_of(old) == fingerprint_of(new):
         return []
     comparison = _Comparison(old, new)
-    # Whatever is left unsaid must follow from something that is said.
-    return comparison.changes(brief=True) or comparison.changes(brief=False)
+    # Leaving out what follows from an edit is a guess, which must not make different programs look the same.
+    return comparison.changes(causes_only=True) or comparison.changes(causes_only=False)
 
 
 class _Comparison:
     def __init__(self, old: list[Term], new: list[Term]) -> None:
-        self._old, self._new, self._partners = old, new, aligned(old, new)
+        self._old, self._new = old, new
+        self._partners = pair_terms(old, new)
         self._reported_arrays: set[tuple[str, str]] = set()
+        """The old and the new digest of each captured array whose change has been listed."""
         self._has_same_outputs = all(term in self._partners for term in (*old, *new) if term.op == "output")
-        self._out_of_order = self._reordered_effects()
+        self._reordered_effects = self._find_reordered_effects()
+        self._old_inputs = {term.params["position"]: term for term in old if term.op == "input"}
 
-    def changes(self, *, brief: bool) -> list[Change]:
-        partners, near = self._partners, self._nearest_survivors()
-        places = {term: place for place, term in enumerate(self._new)}
-        found = [Change("removed", t, _signature(t), near.get(t)) for t in self._old if self._is_unpaired(t, brief)]
+    def changes(self, *, causes_only: bool) -> list[Change]:
+        first_users = self._first_surviving_users()
+        changes = []
+        for term in self._old:
+            if self._is_added_or_removed(term, causes_only):
+                changes.append(Change("removed", term, first_user=first_users.get(term)))
         for term in self._new:
-            if self._is_unpaired(term, brief):
-                found.append(Change("added", term, _signature(term)))
-            elif term in partners and partners[term].digest != term.digest:
-                details = self._details(partners[term], term) if brief else self._any_difference(partners[term], term)
-                if detail := "; ".join(details):
-                    found.append(Change("changed", term, f"{term.name}: {detail}" if term.name else detail))
-        found.sort(key=lambda change: places.get(change.near or change.term, len(places)))
-        return [*self._newly_stacked(), *found] if found else []
+            partner = self._partners.get(term)
+            if self._is_added_or_removed(term, causes_only):
+                changes.append(Change("added", term))
+            elif partner is not None and partner.digest != term.digest:
+                find_details = self._details if causes_only else self._fallback_details
+                term_details = tuple(find_details(partner, term))
+                if term_details:
+                    changes.append(Change("changed", term, term_details))
+        if not changes:
+            return []
+        positions = {term: position for position, term in enumerate(self._new)}
+        changes.sort(key=lambda change: positions.get(change.first_user or change.term, len(positions)))
+        return [*self._newly_stacked_numbers(), *changes]
 
-    def _newly_stacked(self) -> Iterator[Change]:
-        """A number that all members of a `Groups` had alike becomes an array when one of them changes it."""
-        operands = (operand for term in self._old for operand in term.operands)
-        known = {operand.digest for operand in operands if type(operand) is Constant and not operand.is_scalar}
-        known |= {after for before, after in self._reported_arrays if before in known}
+    def _newly_stacked_numbers(self) -> Iterator[Change]:
+        """Yields a change where a number that all members of a `Groups` shared has become an array."""
+        explained: set[str] = set()
+        for term in self._old:
+            explained.update(constant.digest for constant in term.constants() if not constant.is_scalar)
+        explained |= {after for before, after in self._reported_arrays if before in explained}
         for term in self._new:
-            for operand in term.operands:
-                if type(operand) is Constant and operand.owners is not None and operand.digest not in known:
-                    known.add(operand.digest)
-                    if members := odd_members(operand):
-                        yield Change("changed", term, f"{members} now differs from the others")
+            for constant in term.constants():
+                if constant.owners is None or constant.digest in explained:
+                    continue
+                explained.add(constant.digest)
+                members = outlying_members(constant)
+                if members is not None:
+                    yield Change("changed", term, (details.OutlyingMembers(members),))
 
-    def _is_unpaired(self, term: Term, brief: bool) -> bool:
-        owner = term.scope.owner
-        comes_with_its_body = brief and owner is not None and owner not in self._partners
-        return term not in self._partners and not comes_with_its_body
+    def _is_added_or_removed(self, term: Term, causes_only: bool) -> bool:
+        return term not in self._partners and not (causes_only and self._is_in_unpaired_body(term))
 
-    def _nearest_survivors(self) -> dict[Term, Term]:
-        near: dict[Term, Term] = {}
+    def _is_in_unpaired_body(self, term: Term) -> bool:
+        return term.block.owner is not None and term.block.owner not in self._partners
+
+    def _first_surviving_users(self) -> dict[Term, Term]:
+        """Returns, for each removed term, the first term of the new program whose partner depended on it."""
+        first_users: dict[Term, Term] = {}
         for term in reversed(self._old):
-            if survivor := self._partners.get(term) or near.get(term):
-                near.update((source, survivor) for source in term.sources() if source not in self._partners)
-        return near
+            survivor = self._partners.get(term) or first_users.get(term)
+            if survivor is not None:
+                first_users.update((source, survivor) for source in term.sources() if source not in self._partners)
+        return first_users
 
-    def _reordered_effects(self) -> set[Term]:
-        partners = self._partners
-        after = [term for term in self._new if term.has_effects and term in partners and partners[term].has_effects]
-        before = [partners[t] for t in self._old if t.has_effects and t in partners and partners[t].has_effects]
-        blocks = difflib.SequenceMatcher(None, before, after, autojunk=False).get_matching_blocks()
-        return set(after).difference(*(after[start : start + size] for _, start, size in blocks))
+    def _find_reordered_effects(self) -> set[Term]:
+        def is_paired_effect(term: Term) -> bool:
+            return term.has_effects and term in self._partners and self._partners[term].has_effects
 
-    def _details(self, old: Term, new: Term) -> Iterator[str]:
-        is_end = new.op in ("input", "output", *BOUND)
-        is_retyped = list(map(_type_of, old.operands)) != list(map(_type_of, new.operands))
+        old_order = [self._partners[term] for term in self._old if is_paired_effect(term)]
+        new_order = [term for term in self._new if is_paired_effect(term)]
+        reordered = set(new_order)
+        for match in difflib.SequenceMatcher(None, old_order, new_order, autojunk=False).get_matching_blocks():
+            reordered.difference_update(new_order[match.b : match.b + match.size])
+        return reordered
+
+    def _details(self, old: Term, new: Term) -> Iterator[Detail]:
+        """Yields the differences between two partners that do not follow from a difference in their operands."""
+        is_operation = new.op not in INPUTS_AND_OUTPUTS
+        has_other_operand_types = list(map(_type_of, old.operands)) != list(map(_type_of, new.operands))
+
         if old.op != new.op:
-            yield f"{old.op} -> {new.op}"
-        elif old.params != new.params and not is_end:
-            yield from _parameter_details(old, new, follows=[RULE] * is_retyped)
-        elif old.params != new.params and new.op == "shard":
-            yield "its in_specs differ"
-        elif new.op == "output" and _target(old) != _target(new) and self._has_same_outputs:
-            yield f"it was {old.name}"
-        is_cause = new.op in ("input",) or (not is_end and (old.op, old.params) == (new.op, new.params))
-        if old.types != new.types and is_cause and not is_retyped:
-            yield f"{', '.join(old.types)} -> {', '.join(new.types)}"
+            yield details.OtherOperation(old.op, new.op)
+        elif is_operation and old.params != new.params:
+            yield from _parameter_details(old, new, has_other_operand_types)
+        elif new.op == "shard" and old.params != new.params:
+            yield details.OtherInSpecs()
+        elif new.op == "output" and self._has_same_outputs and self._has_other_destination(old, new):
+            yield details.OtherDestination(old.name)
+
+        is_same_operation = is_operation and old.op == new.op and old.params == new.params
+        is_type_a_cause = (new.op == "input" or is_same_operation) and not has_other_operand_types
+        if is_type_a_cause and old.full_types != new.full_types:
+            yield details.OtherTypes(old.full_types, new.full_types)
+
         if len(old.operands) == len(new.operands):
             yield from self._operand_details(old, new)
-        elif old.op == new.op and all(term in self._partners for term in (*old.sources(), *new.sources())):
-            yield f"{len(old.operands)} -> {len(new.operands)} operands"
-        owners = old.scope.owner, new.scope.owner
-        is_explained = any(owner is not None and owner not in self._partners for owner in owners)
-        if not is_explained and not is_end and self._has_moved(old, new):
-            yield f"moved from {_place(old)} to {_place(new)}"
-        if new in self._out_of_order:
-            yield "its effect comes in another order"
+        elif old.op == new.op and all(source in self._partners for source in (*old.sources(), *new.sources())):
+            yield details.OtherOperandCount(len(old.operands), len(new.operands))
+
+        if is_operation and self._has_moved(old, new):
+            yield details.OtherBlock(old.block, new.block)
+        if new in self._reordered_effects:
+            yield details.ReorderedEffect()
+
+    def _has_other_destination(self, old: Term, new: Term) -> bool:
+        if old.params["path"] != new.params["path"]:
+            return True
+        if UPDATED_INPUT not in old.params:
+            return UPDATED_INPUT in new.params
+        # The input may have another position now, if arguments were added before it.
+        new_input = self._partners.get(self._old_inputs[old.params[UPDATED_INPUT]])
+        return new_input is not None and new_input.params["position"] != new.params.get(UPDATED_INPUT)
 
     def _has_moved(self, old: Term, new: Term) -> bool:
-        owner = old.scope.owner and self._partners[old.scope.owner]
-        return owner is not new.scope.owner or (owner is not None and _role(old) != _role(new))
+        if self._is_in_unpaired_body(old) or self._is_in_unpaired_body(new):
+            return False  # The body's own addition or removal explains it.
+        if old.block.owner is None:
+            return new.block.owner is not None
+        return self._partners[old.block.owner] is not new.block.owner or old.block.title != new.block.title
 
-    def _operand_details(self, old: Term, new: Term) -> Iterator[str]:
+    def _operand_details(self, old: Term, new: Term) -> Iterator[Detail]:
         pairs = list(zip(old.operands, new.operands, strict=True))
-        unequal = [i for i, pair in enumerate(pairs) if not self._corresponds(*pair)]
+        unequal = [i for i, (before, after) in enumerate(pairs) if not self._corresponds(before, after)]
         if len(unequal) == len(pairs) == 2 and all(map(self._corresponds, old.operands, reversed(new.operands))):
-            yield from () if new.op == "add_any" else ["its operands are swapped"]
+            if new.op != "add_any":
+                yield details.SwappedOperands()
             return
-        for position in unequal:
-            before, after = pairs[position]
-            lead = f"operand {position}: " if len(pairs) > 1 else ""
-            if type(before) is Constant and type(after) is Constant and not after.is_scalar:
+        for i in unequal:
+            before, after = pairs[i]
+            position = i if len(pairs) > 1 else None
+            if type(before) is not Constant or type(after) is not Constant or after.is_scalar:
+                yield details.OtherOperand(position, before, after)
+            elif (before.digest, after.digest) not in self._reported_arrays:
                 # One captured array is one edit, however many operations read it.
-                if (before.digest, after.digest) not in self._reported_arrays:
-                    self._reported_arrays.add((before.digest, after.digest))
-                    yield lead + _array_detail(before, after)
-            else:
-                texts = _name_of(before), _name_of(after)
-                yield f"{lead}{texts[0]} -> {'another ' * (texts[0] == texts[1])}{texts[1]}"
+                self._reported_arrays.add((before.digest, after.digest))
+                yield _array_detail(position, before, after)
 
     def _corresponds(self, old: Value, new: Value) -> bool:
+        """Tells whether two operands are the same, or differ only because of an edit that is listed elsewhere."""
         if old.digest == new.digest:
             return True
-        if type(old) is not Result or type(new) is not Result:
-            if type(old) is Constant and type(new) is Constant:
-                return old.is_scalar and new.is_scalar and _is_recast(old.value, new.value)
-            return self._is_detour(old, new) or self._is_detour(new, old)
-        if self._partners.get(old.term) is new.term:
-            return old.position == new.position or len(old.term.types) != len(new.term.types)
-        is_replaced = old.term not in self._partners and new.term not in self._partners
-        return is_replaced or self._is_detour(old, new) or self._is_detour(new, old)
+        if type(old) is Constant and type(new) is Constant:
+            return is_same_number_recast(old, new)
+        if type(old) is Result and type(new) is Result:
+            if self._partners.get(old.term) is new.term:
+                return old.position == new.position or len(old.term.types) != len(new.term.types)
+            if old.term not in self._partners and new.term not in self._partners:
+                return True
+        return self._is_detour(old, new) or self._is_detour(new, old)
 
     def _is_detour(self, longer: Value, direct: Value) -> bool:
-        """Whether added or removed terms lead from `longer` back to what `direct` is."""
-        wanted = self._partners.get(direct.term) if type(direct) is Result else None
-        pending, seen = [longer], set[Term]()
-        while pending and len(seen) < _MAX_DETOUR:
+        """Tells whether added or removed terms lead from `longer` back to `direct`. A long search says yes."""
+        goal = self._partners.get(direct.term) if type(direct) is Result else None
+        pending = [longer]
+        visited: set[Term] = set()
+        while pending and len(visited) < _MAX_DETOUR:
             value = pending.pop()
-            if value.digest == direct.digest or (type(value) is Result and value.term is wanted):
+            if value.digest == direct.digest or (type(value) is Result and value.term is goal):
                 return True
-            if type(value) is Result and value.term not in self._partners and value.term not in seen:
-                seen.add(value.term)
+            if type(value) is Result and value.term not in self._partners and value.term not in visited:
+                visited.add(value.term)
                 pending += value.term.operands
         return bool(pending)
 
-    def _any_difference(self, old: Term, new: Term) -> Iterator[str]:
-        if all(
-            source not in self._partners or self._partners[source].digest == source.digest for source in new.sources()
-        ):
-            yield f"{_signature(old)} -> {_signature(new)}" if old.types != new.types else "it is wired otherwise"
+    def _fallback_details(self, old: Term, new: Term) -> Iterator[Detail]:
+        """Yields a detail for two partners that differ although none of their paired sources do."""
+        paired_sources = (source for source in new.sources() if source in self._partners)
+        if all(self._partners[source].digest == source.digest for source in paired_sources):
+            yield details.OtherWiring(old, new)
 
 
-def _target(output: Term) -> tuple[str, str | None]:
-    return output.params["path"], output.params.get("model")
+def _type_of(operand: Value) -> str | None:
+    """Returns None for a scalar constant, whose dtype follows from the other operands."""
+    if isinstance(operand, Result):
+        return operand.term.full_types[operand.position]
+    return None if operand.is_scalar else operand.text
 
 
-def _is_recast(old: Any, new: Any) -> bool:
-    """A number takes the dtype of what it is combined with."""
-    return old.dtype != new.dtype and (old == new or cmath.isclose(complex(old), complex(new), rel_tol=2**-7))
-
-
-def _type_of(value: Value) -> str:
-    return value.term.types[value.position] if isinstance(value, Result) else value.text * (not value.is_scalar)
-
-
-def _name_of(value: Value) -> str:
-    if isinstance(value, Constant):
-        return value.text
-    term = value.term
-    return term.name or term.op + (f" #{value.position}" if len(term.types) > 1 else "")
-
-
-def _signature(term: Term) -> str:
-    types = shortened(", ".join(term.types))
-    if term.name:
-        return f"{term.name}: {types}"
-    if term.site and term.op not in BOUND and (bodies := jaxprs.bodies_of(term.site.eqn)):
-        call = f"{term.op} of {jaxprs.function_name(bodies[-1].jaxpr) or 'a function'}"
-    else:
-        call = f"{term.op}({shortened(', '.join(map(_name_of, term.operands)))})"
-    return f"{types} = {call}" if types else call
-
-
-def _role(term: Term) -> str:
-    return term.scope.place.rpartition("/")[2]
-
-
-def _place(term: Term) -> str:
-    return _role(term) or "the top level"
-
-
-def _parameter_details(old: Term, new: Term, follows: list[str]) -> Iterator[str]:
-    """The parameters that `follows` names differ because the operands do."""
-    readable = [
-        dict(attributes_of(term.op, jaxprs.parameters_of(term.site.eqn))) if term.site else {} for term in (old, new)
-    ]
+def _parameter_details(old: Term, new: Term, has_other_operand_types: bool) -> Iterator[Detail]:
     for key in {**old.params, **new.params}:
-        texts = [term.params.get(key, "None") for term in (old, new)]
-        if texts[0] == texts[1] or (key in follows and not any(map(has_unseen, texts))):
+        before, after = old.params.get(key, "None"), new.params.get(key, "None")
+        if before == after:
             continue
-        if any(isinstance(text, Described) for text in texts):
-            before, after = (getattr(text, "description", text) for text in texts)
-            is_telling = before and after and before != after
-            yield f"{key}: {_contrast(before, after)}" if is_telling else f"its {key} differs"
-        elif any(map(has_unseen, texts)):
-            yield f"its {key} could not be compared"
-        elif not any("#" in text for text in texts):
-            yield f"{key}: {_contrast(*texts)}"
-        elif readable[0].get(key) != readable[1].get(key):
-            yield f"{key}: {readable[0].get(key)} -> {readable[1].get(key)}"
-        else:
-            yield f"its {key} differs"
+        is_comparable = not has_unseen(before) and not has_unseen(after)
+        if key == DERIVATIVE_RULE and has_other_operand_types and is_comparable:
+            continue  # The same rule has been traced for other types.
+        if isinstance(before, DescribedText) or isinstance(after, DescribedText):
+            before, after = getattr(before, "description", before), getattr(after, "description", after)
+        elif not is_comparable:
+            yield details.OtherParameter(key, is_comparable=False)
+            continue
+        elif "#" in before or "#" in after:  # A digest would tell a reader nothing.
+            before, after = _listed_value(old, key), _listed_value(new, key)
+        is_informative = before and after and before != after
+        yield details.OtherParameter(key, (before, after) if is_informative else None)
 
 
-def _contrast(before: str, after: str) -> str:
-    if shortened(before) == shortened(after):  # They differ in the middle.
-        start = next((max(i - 16, 0) for i, (a, b) in enumerate(zip(before, after, strict=False)) if a != b), 0)
-        before, after = (f"...{text[start : start + 32]}..." for text in (before, after))
-    return f"{shortened(before)} -> {shortened(after)}"
+def _listed_value(term: Term, key: str) -> str:
+    """Returns a parameter as a compact listing shows it."""
+    attributes = attributes_of(term.op, jaxprs.parameters_of(term.site.eqn)) if term.site else ()
+    return dict(attributes).get(key, "None")
 
 
-def _array_detail(old: Constant, new: Constant) -> str:
-    if has_unseen(old.digest + new.digest):
-        return f"the captured {new.text} could not be compared"
+def _array_detail(position: int | None, old: Constant, new: Constant) -> Detail:
+    if has_unseen(old.digest) or has_unseen(new.digest):
+        return details.IncomparableArray(position, new.text)
     if old.text != new.text:
-        field = f", {place(new.owners.field)} of each {new.owners.noun}" if new.owners else ""
-        return f"captured {old.text} -> {new.text}{field}"
-    is_known = old.value is not None and new.value is not None  # A pin has only the digest of a large array.
-    found = next(differences(old.value, new.value, ["value"]), None) if is_known else None
-    members = changed_members(old, new)
-    if members:  # The index in a stack would only mislead.
-        values = " -> ".join(text.partition(" at ")[0] for text in (found.left, found.right)) if found else ""
-        return f"{members}: {values or 'other values'}"
-    values = f"{found.left.partition(' at ')[0]} -> {found.right}" if found else "other values"
-    return f"captured {new.text}: {values}"
+        return details.OtherArrayType(position, old, new)
+    return details.OtherArrayValues(position, new.text, first_unequal_element(old, new), changed_members(old, new))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 
-from jaxloupe.analysis.diff.edits import Change, Kind, changes_between
+from jaxloupe.analysis.diff.edits import Change, EditKind, changes_between
 from jaxloupe.analysis.diff.flatten import terms_of
 from jaxloupe.analysis.diff.terms import Occurrence, Term, fingerprint_of
 from jaxloupe.capture.capture import Capture, definition_line
@@ -16,7 +16,7 @@ from jaxloupe.stages.stages import Stages
 
 @dataclasses.dataclass(frozen=True)
 class Edit:
-    kind: Kind
+    kind: EditKind
     op: str
     line: str
     detail: str
@@ -28,47 +28,59 @@ def fingerprint(stages: Stages) -> str:
 
 def edit_table(old: Stages, new: Stages) -> Table[Edit]:
     rows = []
-    for kind, term, detail, _ in changes_between(old.kept(terms_of), new.kept(terms_of)):
-        capture = (old if kind == "removed" else new).capture
-        rows.append(Edit(kind, term.op, str(origin_at(capture, term.site).line or definition_line(capture)), detail))
+    for change in changes_between(old.kept(terms_of), new.kept(terms_of)):
+        capture = old.capture if change.kind == "removed" else new.capture
+        rows.append(Edit(change.kind, change.term.op, line_at(capture, change.term.site), change.detail))
     return Table(Edit, rows)
 
 
 def origin_at(capture: Capture, site: Occurrence | None) -> Origin:
+    """Returns the origin of an equation, as seen from the top of the program."""
     if site is None:
         return NOWHERE
-    return capture.origins.of(site.eqn, site.caller is not None).within(origin_at(capture, site.caller))
+    origin_in_body = capture.origins.of(site.eqn, in_body=site.caller is not None)
+    return origin_in_body.within(origin_at(capture, site.caller))
 
 
-def _drawn(cell: Cell) -> Cell:
-    """An open call is only a frame, so its mark goes on its last operation."""
-    while cell.is_wired_through:
-        cell = next(inner for inner in reversed(cell.bodies[0]) if inner.count)
-    return cell
+def line_at(capture: Capture, site: Occurrence | None) -> str:
+    """Returns the line of an equation. What has none, such as an input, gets the line of the traced function."""
+    return str(origin_at(capture, site).line or definition_line(capture))
 
 
 class EditMarks:
     """The edits at the cells of the new program. What was removed is noted on the node that used it."""
 
     def __init__(self, old: Stages, new: Stages) -> None:
-        cells = cells_of(new.graph("jaxpr"))
-        self._top, self._ends = cells.top, {"input": cells.inputs, "output": cells.outputs}
-        self._by_key: dict[Cell | None, dict[object, Cell]] = {}
+        self._cells = cells_of(new.graph("jaxpr"))
+        self._children: dict[Cell | None, dict[object, Cell]] = {}
+        """For each parent that has been asked about, its cells by the ids of their equations."""
         self.marks: dict[Cell, list[Change]] = {}
         for change in changes_between(old.kept(terms_of), new.kept(terms_of)):
-            if cell := self._cell_of(change.near if change.kind == "removed" else change.term):
-                self.marks.setdefault(_drawn(cell), []).append(change)
+            cell = self._cell_of(change.first_user if change.kind == "removed" else change.term)
+            if cell is not None:
+                self.marks.setdefault(_drawn_cell(cell), []).append(change)
 
     def _cell_of(self, term: Term | None) -> Cell | None:
-        if term is None:  # Nothing used it.
-            return self._top[-1] if self._top else None
-        return self._cell_at(term.site) if term.site else self._ends[term.op][int(term.params["position"])]
+        if term is None:  # Nothing used the removed term.
+            return self._cells.top[-1] if self._cells.top else None
+        if term.site is not None:
+            return self._cell_at(term.site)
+        cells = self._cells.inputs if term.op == "input" else self._cells.outputs
+        return cells[int(term.params["position"])]
 
     def _cell_at(self, site: Occurrence | None) -> Cell | None:
+        """Returns the cell of an equation, or that of its nearest caller if the graph has no node for it."""
         if site is None:
             return None
-        caller = self._cell_at(site.caller)
-        if caller not in self._by_key:
-            cells = self._top if caller is None else [cell for body in caller.bodies for cell in body]
-            self._by_key[caller] = {cell.node.key: cell for cell in cells}
-        return self._by_key[caller].get(id(site.eqn), caller)
+        parent = self._cell_at(site.caller)
+        if parent not in self._children:
+            cells = self._cells.top if parent is None else [cell for body in parent.bodies for cell in body]
+            self._children[parent] = {cell.node.key: cell for cell in cells}
+        return self._children[parent].get(id(site.eqn), parent)
+
+
+def _drawn_cell(cell: Cell) -> Cell:
+    """Returns the cell that shows a mark. An open call is only a frame, so its mark goes on its last operation."""
+    while cell.is_wired_through:
+        cell = next(inner for inner in reversed(cell.bodies[0]) if inner.count)
+    return cell

@@ -10,87 +10,106 @@ Readers know only the stack. How tags are chosen is no part of the format.
 
 from __future__ import annotations
 
+import bisect
 import dataclasses
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable
 
 from jaxloupe.capture.object_texts import digest
 
 BACKWARD = "backward"
-_REACH = 8
+_MAX_STEPS_FROM_INPUT = 8
 """For how many steps values outside any layer, such as an optimizer's, are told apart by their input."""
-_FEW_USES = 3
-"""A value with more has its tag from the start, since getting it later would change all of those lines."""
+_MAX_UNTAGGED_USES = 3
+"""A value with more uses has its tag from the start, since getting it later would change all of those lines."""
 
 
 @dataclasses.dataclass(slots=True, eq=False)
-class Named:
-    """A line that makes a value."""
+class PinVariable:
+    """What one statement of a pin defines."""
 
+    number: int
+    """The position of the statement."""
     stem: str
+    """The name of an input, or the operation to be named after."""
     types: tuple[str, ...]
     layer: str = ""
-    sources: tuple[Named, ...] = ()
+    sources: tuple[PinVariable, ...] = ()
     is_input: bool = False
     name: str = "_"
-    last_user: Named | None = None
+    last_user: PinVariable | None = None
 
 
-def give_names(lines: list[Named]) -> None:
-    uses = Counter(source for line in lines for source in line.sources)
-    for line in lines:
-        for source in line.sources:
-            source.last_user = line
-    places = {line: place for place, line in enumerate(lines)}
-    anchors: dict[Named, tuple[int, str]] = {}
-    latest: dict[str, Named] = {}
-    tagged: set[Named] = set()
-    for line in lines:
-        if line.is_input:
-            line.name, anchors[line] = line.stem, (0, line.stem)
+def assign_names(variables: list[PinVariable]) -> None:
+    """Sets the `name` and the `last_user` of each variable. One that nothing uses stays `_`."""
+    use_counts: Counter[PinVariable] = Counter()
+    for variable in variables:
+        for source in variable.sources:
+            source.last_user = variable
+            use_counts[source] += 1
+
+    latest_by_name: dict[str, PinVariable] = {}
+    in_need_of_tag: set[PinVariable] = set()
+    for variable in variables:
+        if variable.is_input:
+            variable.name = variable.stem
+        elif variable.last_user is not None:
+            variable.name = "%" + re.sub(r"\W", "_", variable.stem, flags=re.ASCII)
+            shadowed = latest_by_name.get(variable.name)
+            latest_by_name[variable.name] = variable
+            if shadowed and shadowed.last_user and shadowed.last_user.number > variable.number:
+                in_need_of_tag.add(shadowed)
+            if use_counts[variable] > _MAX_UNTAGGED_USES:
+                in_need_of_tag.add(variable)
+
+    nearest_inputs = _nearest_inputs(variables)
+    for variable in in_need_of_tag:
+        is_in_layer = variable.layer not in ("", BACKWARD)
+        place = variable.layer if is_in_layer else (variable.layer, nearest_inputs.get(variable, ""))
+        variable.name += f"_{digest(repr((variable.types, place)))[:4]}"
+
+
+def _nearest_inputs(variables: list[PinVariable]) -> dict[PinVariable, str]:
+    """Returns the name of the input from which a few steps that keep the type lead to each variable, if one does."""
+    nearest: dict[PinVariable, tuple[int, str]] = {}
+    for variable in variables:
+        if variable.is_input:
+            nearest[variable] = 0, variable.stem
             continue
-        near = [anchors[s] for s in line.sources if s in anchors and _bare(s.types) == _bare(line.types)]
-        if near and (nearest := min(near))[0] < _REACH:
-            anchors[line] = nearest[0] + 1, nearest[1]
-        if line.last_user is None:
-            continue
-        line.name = "%" + re.sub(r"\W", "_", line.stem, flags=re.ASCII)
-        before, latest[line.name] = latest.get(line.name), line
-        if before and before.last_user and places[before.last_user] > places[line]:
-            tagged.add(before)
-        if uses[line] > _FEW_USES:
-            tagged.add(line)
-    for line in tagged:
-        place = line.layer if line.layer not in ("", BACKWARD) else (line.layer, anchors.get(line, (0, ""))[1])
-        line.name += f"_{digest(repr((line.types, place)))[:4]}"
+        routes = [
+            nearest[source] for source in variable.sources if source in nearest and source.types == variable.types
+        ]
+        if routes:
+            steps, input_name = min(routes)
+            if steps < _MAX_STEPS_FROM_INPUT:
+                nearest[variable] = steps + 1, input_name
+    return {variable: input_name for variable, (_, input_name) in nearest.items()}
 
 
-def _bare(types: tuple[str, ...]) -> list[str]:
-    return [own.partition(" (weak)")[0] for own in types]
-
-
-class Stacks:
-    """The values that are still needed, by name."""
+class LiveVariables:
+    """The variables that later statements still need, as one stack for each name."""
 
     def __init__(self) -> None:
-        self._stacks: defaultdict[str, list[Named]] = defaultdict(list)
+        self._stacks: defaultdict[str, list[int]] = defaultdict(list)
+        """The variables' numbers, which are therefore sorted."""
 
-    def marks(self, line: Named) -> dict[Named, str]:
-        """What follows each source's name in `line`: `^2` reaches under two others, and `!` is done with it."""
-        marks = {}
-        for source in line.sources:
+    def step(self, variable: PinVariable) -> dict[PinVariable, str]:
+        """Moves past the statement of `variable`, and returns what follows the name of each source in it.
+
+        `^2` reaches under two later variables of that name, and `!` takes the source off its stack.
+        """
+        suffixes = {}
+        for source in variable.sources:
             stack = self._stacks[source.name]
-            depth = _depth(reversed(stack), source)
-            marks[source] = f"^{depth}" * bool(depth) + "!" * (source.last_user is line and source is not stack[0])
-        for source in marks:
-            if source.last_user is line:
+            height = bisect.bisect_left(stack, source.number)
+            depth = len(stack) - 1 - height
+            suffixes[source] = f"^{depth}" if depth else ""
+            if source.last_user is variable and height > 0:  # At the bottom it hides nothing, so a reader may keep it.
+                suffixes[source] += "!"
+        for source in suffixes:
+            if source.last_user is variable:
                 stack = self._stacks[source.name]
-                del stack[-1 - _depth(reversed(stack), source)]
-        if line.last_user or line.is_input:
-            self._stacks[line.name].append(line)
-        return marks
-
-
-def _depth(from_the_top: Iterable[Named], wanted: Named) -> int:
-    return next(depth for depth, line in enumerate(from_the_top) if line is wanted)
+                del stack[bisect.bisect_left(stack, source.number)]
+        if variable.last_user or variable.is_input:
+            self._stacks[variable.name].append(variable.number)
+        return suffixes

@@ -11,75 +11,94 @@ import jax
 
 from jaxloupe._compat import jaxprs, versions
 from jaxloupe.analysis.diff.flatten import terms_of
-from jaxloupe.analysis.diff.terms import Constant, Described, Result, Term, Value
+from jaxloupe.analysis.diff.terms import Constant, DescribedText, Result, Term, Value
 from jaxloupe.analysis.pins.constants import pinned_constant
-from jaxloupe.analysis.pins.words import short_digest
+from jaxloupe.analysis.pins.syntax import DIGEST, short_digest
 from jaxloupe.capture.capture import Capture
 from jaxloupe.capture.object_texts import UNSEEN, digest, has_unseen
 from jaxloupe.stages.jaxpr.attributes import description_of
 
-_HOLDS_DIGEST = re.compile("#[0-9a-f]{16}")
+_DIGEST = re.compile(DIGEST)
 
 
 def portable_terms(capture: Capture) -> list[Term]:
-    return _portable(terms_of(capture, digest_of=_portable_digest))
+    """Returns the terms that reading the program's pin would give."""
+    return _portable_copies(terms_of(capture, digest_of=_portable_digest))
 
 
 def _portable_digest(terms: list[Term]) -> str:
-    return digest(" ".join(sorted(term.digest for term in _portable(terms))))
+    return digest(" ".join(sorted(term.digest for term in _portable_copies(terms))))
 
 
-def _portable(terms: list[Term]) -> list[Term]:
+def _portable_copies(terms: list[Term]) -> list[Term]:
     copies: dict[Term, Term] = {}
-    constants: dict[tuple[int, str], Constant] = {}
+    constants: dict[tuple[int | None, str], Constant] = {}
 
-    def operand(value: Value) -> Value:
-        if isinstance(value, Result):
-            return Result(copies[value.term], value.position)
-        key = 0 if value.is_scalar else id(value.value), value.digest
+    def copy_operand(operand: Value) -> Value:
+        if isinstance(operand, Result):
+            return Result(copies[operand.term], operand.position)
+        # Each array has a line of its own, even if another has equal values.
+        key = None if operand.is_scalar else id(operand.value), operand.digest
         if key not in constants:
-            constants[key] = value if has_unseen(value.digest) else pinned_constant(value)
+            constants[key] = operand if has_unseen(operand.digest) else pinned_constant(operand)
         return constants[key]
 
     for term in terms:
-        operands, after = list(map(operand, term.operands)), term.after and copies[term.after]
-        copies[term] = dataclasses.replace(term, params=_parameters(term), operands=operands, after=after)
-    scopes = {term.scope: dataclasses.replace(term.scope) for term in terms}
-    for scope in scopes.values():
-        scope.owner = scope.owner and copies.get(scope.owner, scope.owner)
+        copies[term] = dataclasses.replace(
+            term,
+            params=_portable_parameters(term),
+            operands=list(map(copy_operand, term.operands)),
+            previous_effect=copies[term.previous_effect] if term.previous_effect else None,
+        )
+    # The owner of a block comes after its terms, so blocks can only be copied now.
+    blocks = {}
+    for block in {term.block for term in terms}:
+        owner = copies.get(block.owner, block.owner) if block.owner else None
+        blocks[block] = dataclasses.replace(block, owner=owner)
     for copy in copies.values():
-        copy.scope = scopes[copy.scope]
+        copy.block = blocks[copy.block]
     return list(copies.values())
 
 
 def unseen_part(term: Term) -> str | None:
-    """What in it equals only itself, and so would differ in the next process."""
-    constants = (f"captured {o.text}" for o in term.operands if isinstance(o, Constant) and has_unseen(o.digest))
-    params = (key for key, text in term.params.items() if isinstance(text, Described) and has_unseen(text))
-    return next(constants, None) or next(params, None)
+    """Names a part of a portable term that equals only itself, and so would differ in the next process."""
+    for constant in term.constants():
+        if has_unseen(constant.digest):
+            return f"captured {constant.text}"
+    for key, text in term.params.items():
+        if isinstance(text, DescribedText) and has_unseen(text):
+            return key
+    return None
 
 
-def _parameters(term: Term) -> dict[str, str]:
+def _portable_parameters(term: Term) -> dict[str, str]:
     if term.op in ("input", "output"):
         return dict(sorted(term.params.items()))
-    is_own = term.site is not None and jaxprs.operation_name(term.site.eqn) == term.op
-    values: Mapping[str, Any] = jaxprs.parameters_of(term.site.eqn) if term.site and is_own else {}
-    params: dict[str, str] = {}
+    values: Mapping[str, Any] = {}
+    # A term such as a `carry` has the site of its loop, whose parameters are not its own.
+    if term.site is not None and jaxprs.operation_name(term.site.eqn) == term.op:
+        values = jaxprs.parameters_of(term.site.eqn)
+    params = {}
     for key, text in sorted(term.params.items()):
         value = values.get(key)
-        if text == "None" or versions.is_new_default(term.op, key, value):
-            continue
-        if isinstance(value, str) or not _HOLDS_DIGEST.search(text):
-            params[key] = text
-        elif name := versions.builtin_name(value):
-            params[key] = name
-        else:
-            words = description_of(term.op, key, value) or getattr(text, "description", "") or _layout_words(value)
-            params[key] = Described(short_digest(text) + UNSEEN * has_unseen(text), words)
+        if text != "None" and not versions.is_new_default(term.op, key, value):
+            params[key] = _portable_text(term.op, key, value, text)
     return params
 
 
-def _layout_words(value: Any) -> str:
+def _portable_text(op: str, key: str, value: Any, text: str) -> str:
+    """Returns plain data as it is, and an object as a short digest with words for people."""
+    if isinstance(value, str) or not _DIGEST.search(text):
+        return text
+    builtin_name = versions.builtin_name(value)
+    if builtin_name:
+        return builtin_name
+    description = description_of(op, key, value) or getattr(text, "description", "") or _sharding_description(value)
+    mark = UNSEEN if has_unseen(text) else ""
+    return DescribedText(short_digest(text) + mark, description)
+
+
+def _sharding_description(value: Any) -> str:
     if isinstance(value, jax.sharding.Mesh | jax.sharding.AbstractMesh):
         return ",".join(f"{name}[{size}]" for name, size in value.shape.items())
     return str(value.spec) if isinstance(value, jax.NamedSharding) else ""

@@ -1,117 +1,128 @@
-"""From terms to the text of a pin."""
+"""Turning terms into the text of a pin."""
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
+from typing import NamedTuple
 
-from jaxloupe.analysis.diff.terms import Block, Constant, Described, Result, Term, Value
-from jaxloupe.analysis.pins.constants import constant_text, owners_comments
-from jaxloupe.analysis.pins.names import Named, Stacks, give_names
-from jaxloupe.analysis.pins.words import EFFECT, FORMAT, INDENT, TITLE, WEAK, Pin, implied_parameters, word
+from jaxloupe.analysis.diff.terms import WEAK, Block, Constant, DescribedText, Result, Term, Value
+from jaxloupe.analysis.pins.constants import constant_text, row_digest_comments
+from jaxloupe.analysis.pins.names import LiveVariables, PinVariable, assign_names
+from jaxloupe.analysis.pins.syntax import EFFECT, FORMAT, INDENT, TITLE, Pin, quote
 from jaxloupe.core.text import printable
 
 _NO_LAYER = "outside the layers"
 
 
 def pin_text(pin: Pin, layer_of: Callable[[Term], str]) -> str:
+    """Returns the text of a pin. `layer_of` gives the comment that heads a term's lines."""
     writer = _Writer(pin.terms, layer_of)
+    flops = str(pin.flops) if pin.are_flops_exact else f"about {pin.flops}"
     lines = [
         f"{TITLE} {FORMAT}",
         f"written with JAX {pin.jax_version} on Python {pin.python_version}",
         "",
         *writer.lines(),
         "",
-        f"end of {writer.count} statements, {'' if pin.is_exact else 'about '}{pin.flops} FLOPs",
+        f"end of {len(writer.statements)} statements, {flops} FLOPs",
     ]
     return "\n".join(lines) + "\n"
 
 
-def _key(value: Value) -> Hashable:
-    """Arrays that merely have equal values get a line each, so that changing one leaves the others alone."""
-    return value.term if isinstance(value, Result) else id(value)
-
-
-def _is_inline(value: Value) -> bool:
-    return isinstance(value, Constant) and value.is_scalar
+class _Statement(NamedTuple):
+    variable: PinVariable
+    term: Term
+    array: Constant | None = None
+    """Set if the statement defines this array, for `term` to read."""
 
 
 class _Writer:
     def __init__(self, terms: list[Term], layer_of: Callable[[Term], str]) -> None:
-        self._statements: list[tuple[Named, Term, Constant | None]] = []
-        self._named: dict[Hashable, Named] = {}
+        self.statements: list[_Statement] = []
+        self._variables: dict[Hashable, PinVariable] = {}
         for term in terms:
-            layer = layer_of(term)
-            for operand in term.operands:
-                # An array has a line of its own, so that it changes one line however many operations read it.
-                if isinstance(operand, Constant) and not operand.is_scalar and _key(operand) not in self._named:
-                    self._named[_key(operand)] = line = Named("const", (operand.text,), layer)
-                    self._statements.append((line, term, operand))
-            sources = tuple(self._named[_key(operand)] for operand in term.operands if not _is_inline(operand))
-            is_input = term.op == "input"
-            line = Named(word(term.name) if is_input else term.op, term.types, layer, sources, is_input)
-            self._named[term] = line
-            self._statements.append((line, term, None))
-        give_names([line for line, _, _ in self._statements])
-        self.count = len(self._statements)
-        self._stacks, self._ends = Stacks(), Counter[str]()
+            self._add_statements(term, layer_of(term))
+        assign_names([statement.variable for statement in self.statements])
+
+    def _add_statements(self, term: Term, layer: str) -> None:
+        sources = []
+        for operand in term.operands:
+            if isinstance(operand, Constant) and operand.is_scalar:
+                continue
+            # An array has a line of its own, so that it changes one line however many operations read it.
+            if isinstance(operand, Constant) and _variable_key(operand) not in self._variables:
+                variable = PinVariable(len(self.statements), "const", (operand.text,), layer)
+                self._variables[_variable_key(operand)] = variable
+                self.statements.append(_Statement(variable, term, operand))
+            sources.append(self._variables[_variable_key(operand)])
+        is_input = term.op == "input"
+        stem = quote(term.name) if is_input else term.op
+        self._variables[term] = PinVariable(len(self.statements), stem, term.types, layer, tuple(sources), is_input)
+        self.statements.append(_Statement(self._variables[term], term))
 
     def lines(self) -> Iterator[str]:
-        opened: list[Block] = []
+        live = LiveVariables()
+        open_blocks: list[Block] = []
         layer = ""
-        for line, term, constant in self._statements:
+        for variable, term, array in self.statements:
             blocks = _blocks_around(term)
             for depth, block in enumerate(blocks):
-                if opened[depth : depth + 1] != [block]:
-                    title = block.place[len(blocks[depth - 1].place) * bool(depth) + 1 :]
-                    opened[depth:] = [block]
-                    yield f"{INDENT * depth}in {' '.join(map(word, title.split(' ')))}:"
-            opened, indent = blocks, INDENT * len(blocks)
-            if line.layer != layer and term.op != "output":
-                layer = line.layer
+                if depth >= len(open_blocks) or open_blocks[depth] is not block:
+                    yield f"{INDENT * depth}in {' '.join(map(quote, block.title.split(' ')))}:"
+            open_blocks = blocks
+            indent = INDENT * len(blocks)
+
+            if variable.layer != layer and term.op != "output":
+                layer = variable.layer
                 yield f"{indent}# {printable(layer) or _NO_LAYER}"
-            marks = self._stacks.marks(line)
-            if constant is None:
-                yield indent + self._statement(line, term, marks)
+
+            suffixes = live.step(variable)
+            if array is None:
+                yield indent + self._term_text(term, suffixes)
             else:
-                yield f"{indent}const {line.name}: {_types(line.types)} = {constant_text(constant)}"
-                yield from (indent + comment for comment in owners_comments(constant))
+                yield f"{indent}const {variable.name}: {quote(array.text)} = {constant_text(array)}"
+                for comment in row_digest_comments(array):
+                    yield indent + comment
 
-    def _statement(self, line: Named, term: Term, marks: dict[Named, str]) -> str:
-        params, words = dict(term.params), [self._operand(operand, marks) for operand in term.operands]
-        is_end = term.op in ("input", "output")
-        if is_end:
-            implied = implied_parameters(term.op, self._ends[term.op], term.name)
-            params = {key: value for key, value in params.items() if implied.get(key) != value}
-            self._ends[term.op] += 1
-        words += [f"{word(key)}={_parameter(value)}" for key, value in params.items()]
-        words += [EFFECT] * term.has_effects
-        if is_end:
-            return f"{term.op} {word(term.name)}: {_types(term.types)}" + f" = {' '.join(words)}" * bool(words)
-        call = " ".join([word(term.op), *words])
-        return f"{line.name}: {_types(term.types)} = {call}" if term.types else f"do {call}"
+    def _term_text(self, term: Term, suffixes: dict[PinVariable, str]) -> str:
+        types = " ".join(map(quote, term.types))
+        operands = [self._operand_text(operand, suffixes) for operand in term.operands]
+        if term.op in ("input", "output"):  # Their parameters follow from their names and their order.
+            head = f"{term.op} {quote(term.name)}: {types}"
+            if term.is_weak:
+                head += f" {WEAK}"
+            return f"{head} = {operands[0]}" if operands else head
+        words = [quote(term.op), *operands]
+        words += [f"{quote(key)}={_parameter_text(text)}" for key, text in term.params.items()]
+        if term.has_effects:
+            words.append(EFFECT)
+        call = " ".join(words)
+        return f"{self._variables[term].name}: {types} = {call}" if term.types else f"do {call}"
 
-    def _operand(self, value: Value, marks: dict[Named, str]) -> str:
-        if isinstance(value, Constant) and value.is_scalar:
-            return constant_text(value)
-        line = self._named[_key(value)]
-        position = f".{value.position}" if isinstance(value, Result) and len(line.types) > 1 else ""
-        return line.name + position + marks[line]
+    def _operand_text(self, operand: Value, suffixes: dict[PinVariable, str]) -> str:
+        if isinstance(operand, Constant) and operand.is_scalar:
+            return constant_text(operand)
+        variable = self._variables[_variable_key(operand)]
+        position = f".{operand.position}" if isinstance(operand, Result) and len(variable.types) > 1 else ""
+        return variable.name + position + suffixes[variable]
+
+
+def _variable_key(operand: Value) -> Hashable:
+    # Arrays that merely have equal values get a line each, so that changing one leaves the others alone.
+    return operand.term if isinstance(operand, Result) else id(operand)
 
 
 def _blocks_around(term: Term) -> list[Block]:
+    """Returns the bodies that a term lies in, outermost first."""
     blocks = []
-    while term.scope.owner is not None:
-        blocks.append(term.scope)
-        term = term.scope.owner
+    while term.block.owner is not None:
+        blocks.append(term.block)
+        term = term.block.owner
     return blocks[::-1]
 
 
-def _types(types: tuple[str, ...]) -> str:
-    return " ".join(word(own.removesuffix(f" {WEAK}")) + f" {WEAK}" * own.endswith(f" {WEAK}") for own in types)
-
-
-def _parameter(value: str) -> str:
-    if isinstance(value, Described):
-        return (word(value.description) if value.description else "") + value
-    return word(value)
+def _parameter_text(text: str) -> str:
+    if not isinstance(text, DescribedText):
+        return quote(text)
+    description = quote(text.description) if text.description else ""
+    return description + text
