@@ -145,7 +145,7 @@ def test_what_is_not_exact_says_so():
     assert [row.exact for row in (loop, branch, unknown, known)] == [False, False, False, True]
     assert (loop.flops, branch.flops) == (PRODUCT + 1, pytest.approx(2 * PRODUCT, abs=5))
     for text in (str(table), repr(table), table._repr_html_()):
-        assert all(reason in text for reason in ("one trip", "dearest branch", "mystery has no rule"))
+        assert all(reason in text for reason in ("one trip", "most expensive branch", "mystery has no rule"))
 
 
 def test_the_backward_pass_is_charged_to_its_layer():

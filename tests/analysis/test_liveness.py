@@ -74,7 +74,7 @@ CASES = {
     "scan in a jit": lambda a: jax.jit(lambda a: repeat(lambda a, b: (a @ a, b @ b), (a, a)))(a)[0],
     "remat": lambda a: repeat(jax.checkpoint(lambda a, b: (a @ a, b @ b)), (a, a))[0],
     "cond": lambda a: lax.cond(a[0, 0] > 0, lambda: (a @ a, a @ a), lambda: (a, a @ a))[0],
-    "dearest branch is dead": lambda a: lax.cond(a[0, 0] > 0, lambda: (a @ a, a), lambda: (a, a @ a @ a @ a))[0],
+    "costly branch is dead": lambda a: lax.cond(a[0, 0] > 0, lambda: (a @ a, a), lambda: (a, a @ a @ a @ a))[0],
     "predicate": lambda a: lax.cond((a @ a)[0, 0] > 0, lambda: a, lambda: -a),
     "all of a cond": lambda a: [lax.cond((a @ a)[0, 0] > 0, lambda: a @ a, lambda: a), a][1],
     "effect": lambda a: repeat(printing, (a, a))[0],

@@ -1,5 +1,7 @@
 """`memory` against XLA's own totals, whom it charges under scan, and the detail of memory and collectives."""
 
+import re
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -220,19 +222,18 @@ def test_a_saved_proto_is_exact_and_text_is_an_estimate(tmp_path):
     compiled = jax.jit(jax.grad(scanned)).lower(WS, X).compile(options)
     exact, estimated = (jl.load_hlo(*tmp_path.glob(f"*after_optimizations.{end}")) for end in ("hlo.pb", "txt"))
     assert sum(sizes(exact.memory()).values()) == pytest.approx(lowering.allocated_bytes(compiled), abs=1000)
-    assert "estimate" not in str(exact.memory(detail=True))
-    assert "estimate" in str(estimated.memory(detail=True))
+    assert "estimate" not in str(exact.memory())
+    assert "estimate" in str(estimated.memory())
     assert exact.memory()[0].name == estimated.memory()[0].name == line_with(attend, "exp")
     assert sizes(exact.memory(detail=True))["(arguments) ws"] == 4 * WS.size
 
 
-def test_another_modules_assignment_is_refused_and_a_wrong_estimate_says_so(monkeypatch):
+def test_another_modules_assignment_is_refused_and_the_estimate_says_so(monkeypatch):
     program, other = (jl.trace(swapping, shaped(size, size)) for size in (64, 8))
     stages = program._stages
     serialized = lowering.buffer_assignment(other._stages.compiled())
     assert read_assignment(stages.graph("optimized"), serialized, hlo.module_proto(stages._module("optimized"))) is None
     monkeypatch.setattr(lowering, "buffer_assignment", lambda compiled: b"")
-    monkeypatch.setattr(lowering, "allocated_bytes", lambda compiled: 10**6)
     assert "estimate" in str(program.memory())
 
 
@@ -241,7 +242,7 @@ def test_detail_names_arguments_and_keeps_the_total():
     rows = [(row.name, row.bytes, row.largest) for row in program.memory(detail=True)]
     assert rows[:2] == [("(arguments) p['w']", 8192, "f32[64,32]"), ("(arguments) x", 2048, "f32[8,64]")]
     assert sum(row[1] for row in rows) == sum(sizes(program.memory()).values())
-    assert list(program.memory().to_dicts()[0]) == ["name", "bytes"]
+    assert program.memory().to_dicts()[0] == {"name": "(arguments)", "bytes": 10368, "largest": "f32[64,32]"}
 
 
 def grouped(lengths):
@@ -286,7 +287,10 @@ def test_collectives_under_scan_have_their_runs_layer_and_pass():
         ("all-gather", 64, 12, "Gathered", False, "f32[4,4]"),
         ("reduce-scatter", 32, 12, "Gathered", True, "f32[2,4]"),
     ]
-    assert list(program.collectives().to_dicts()[0]) == ["op", "axes", "bytes", "line"]
+    plain, detailed = program.collectives(), program.collectives(detail=True)
+    assert plain == detailed
+    assert ("Gathered" in str(plain), "Gathered" in str(detailed)) == (False, True)
+    assert re.search(r"total +1.15 kB", str(plain))
 
 
 def test_a_combined_collective_names_its_largest_types():

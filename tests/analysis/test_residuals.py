@@ -9,6 +9,8 @@ from stacks import FRAMEWORKS, LAYOUTS, X, loss_of, network
 from support import line_with
 
 import jaxloupe as jl
+from jaxloupe.analysis.residuals import unread_zero_bytes
+from jaxloupe.core.cells import cells_of
 
 POLICIES = jax.checkpoint_policies
 MESH = jax.sharding.Mesh(np.array(jax.devices()[:2]), ("data",))
@@ -21,8 +23,9 @@ def kept_by_vjp(fun, *args):
 
 
 def assert_agrees(fun, *args):
-    table = jl.trace(jax.grad(fun, range(len(args))), *args).residuals()
-    assert sum(row.bytes for row in table) == pytest.approx(kept_by_vjp(fun, *args), abs=16)  # But for scalars.
+    program = jl.trace(jax.grad(fun, range(len(args))), *args)
+    table, zeros = program.residuals(), unread_zero_bytes(cells_of(program._stages.graph("jaxpr")))
+    assert sum(row.bytes for row in table) + zeros == pytest.approx(kept_by_vjp(fun, *args), abs=16)  # But for scalars.
     return table
 
 
@@ -86,6 +89,14 @@ def test_models(framework, layout):
 def test_the_largest_array_of_a_scan_is_the_stack():
     table = assert_agrees(lambda ws, h: jax.lax.scan(lambda h, w: (block(h, w), None), h, ws)[0].sum(), WS, H)
     assert table[0].largest == "f32[3,64,64]"
+
+
+def test_zeros_that_are_never_allocated_are_in_no_total():
+    program = jl.trace(jax.grad(lambda h: jax.nn.relu(h).sum()), H)
+    table = program.residuals()
+    assert [(row.bytes, row.largest) for row in table] == [(1024, "bool[64,16]")]
+    assert "Left out: 4.1 kB of zeros" in str(table)
+    assert program.summary()[0].saved_bytes == 1024
 
 
 def test_a_gradient_of_a_gradient():

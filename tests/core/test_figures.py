@@ -8,7 +8,7 @@ from support import line_with
 
 import jaxloupe as jl
 from jaxloupe.core.cells import cells_of
-from jaxloupe.core.figures import Figures
+from jaxloupe.core.figures import cells_by
 from jaxloupe.draw.whole import main_region
 
 
@@ -27,9 +27,10 @@ class Outer(eqx.Module):
         return jnp.sin(x)
 
 
-def counted(op, fun):
+def counts(op, fun, by, **options):
     cells = cells_of(main_region(jl.trace(fun, Outer(Inner(jnp.float32(2))), 1.0).graph())).all
-    return Figures(op, [cell for cell in cells if cell.node.op == op], lambda cell: 1)
+    rows = cells_by(by, [cell for cell in cells if cell.node.op == op], **options)
+    return {name: len(members) for name, members in rows.items()}
 
 
 @pytest.mark.parametrize(
@@ -41,14 +42,12 @@ def counted(op, fun):
     ],
 )
 def test_exclusive_and_inclusive_rows(by, exclusive, inclusive):
-    figures = counted("sin", lambda model, x: model(x))
-    assert {row.name: row.amount for row in figures.rows(by)} == exclusive
-    assert inclusive.items() <= {row.name: row.amount for row in figures.rows(by, inclusive=True)}.items()
+    assert counts("sin", lambda model, x: model(x), by) == exclusive
+    assert inclusive.items() <= counts("sin", lambda model, x: model(x), by, inclusive=True).items()
 
 
 def test_the_backward_pass_is_a_part_of_its_line():
-    rows = counted("mul", jax.grad(lambda model, x: model(x))).rows("line")
-    assert [(row.name, row.amount, row.backward) for row in rows] == [
-        (line_with(Inner.__call__, "weight"), 3, 2),
-        (line_with(Outer.__call__, "sin"), 1, 1),
-    ]
+    assert counts("mul", jax.grad(lambda model, x: model(x)), "line") == {
+        line_with(Inner.__call__, "weight"): 3,
+        line_with(Outer.__call__, "sin"): 1,
+    }

@@ -33,17 +33,31 @@ def test_a_slice_keeps_its_shares_and_ties_are_in_natural_order():
     assert [line.split() for line in str(table[1:]).splitlines()[1:]] == [
         ["layers[2]", "2", "kB", "20.0%"],
         ["layers[10]", "2", "kB", "20.0%"],
-        ["total", "4", "kB", "40.0%"],
+        ["subtotal", "4", "kB", "40.0%"],
     ]
+    assert str(table[:]).splitlines()[-1].split() == ["total", "10", "kB", "100.0%"]
     assert "#e8873a66 60.0%" in table._repr_html_()
     assert pickle.loads(pickle.dumps(table)) == table
 
 
-def test_a_released_table_keeps_its_plain_text():
+def test_plain_text_has_units_and_html_the_whole_number():
     table = jl.trace(lambda a: jnp.tanh(a @ a), jnp.eye(100)).cost("primitive")
-    assert str(table).splitlines()[1].split() == ["dot_general", "1", "2,000,000", "120,000", "True"]
+    assert str(table).splitlines()[1].split() == ["dot_general", "1", "2", "M", "99.5%", "120", "kB", "True"]
     assert 'title="2,000,000">2 M<' in table._repr_html_()
     assert jl.Table(CostRow, []).to_markdown().endswith("\n\n(no rows)")
+
+
+@pytest.mark.parametrize("form", [str, repr, jl.Table.to_markdown, jl.Table._repr_html_])
+@pytest.mark.parametrize("part", [slice(None), slice(2), slice(0)])
+def test_every_form_of_a_table_and_of_its_slices_has_every_note(form, part):
+    table = jl.Table(Residual, [Residual(f"row{i}", 1000, "") for i in range(60)], note="First.\nSecond.")
+    text = form(table._with_notes(["Third."])[part])
+    assert re.findall(r"First|Second|Third", text) == ["First", "Second", "Third"]
+
+
+def test_the_total_of_a_long_table_includes_the_rows_that_are_not_shown():
+    lines = repr(jl.Table(Residual, [Residual(f"row{i}", 1000, "") for i in range(60)])).splitlines()
+    assert [line.split() for line in lines[-2:]] == [["total", "60", "kB", "100.0%"], "... and 10 more rows".split()]
 
 
 @pytest.mark.parametrize(

@@ -51,6 +51,7 @@ def test_rows_add_up_and_reach_the_layers(framework, layout):
     assert [row.seconds for row in summary if row.name == "head"] == [pytest.approx(head.seconds)]
     assert [row.repeats for row in summary if row.kind.endswith("Block") and row.seconds] == [3]
     assert "time" in measured._repr_html_()
+    assert all("Compiled for CPU." in text for text in (repr(measured), measured._repr_html_()))
 
 
 def test_what_is_printed_and_drawn():
@@ -164,6 +165,7 @@ def test_a_saved_trace_by_its_folder_or_any_of_its_files(tmp_path):
     loaded = jl.load_profile(str(tmp_path / "logs"))
     assert "rank takes" in repr(loaded)
     assert "over 3 calls" in repr(loaded)
+    assert all("Compiled for CPU." in str(table) for table in (loaded.time(), loaded.summary(), loaded.program.cost()))
     assert "Other programs in the trace: negative" in repr(loaded)
     assert {line_with(rank, "sort"), line_with(rank, "a @ a")} <= {row.name for row in loaded.time()}
     assert loaded.compile_seconds is None

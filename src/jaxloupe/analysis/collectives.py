@@ -21,7 +21,11 @@ from jaxloupe.core.units import bytes_text
 
 MeshShape = Mapping[str, int]
 
-_MAX_TYPES = 2
+_MAX_NAMED_TYPES = 2
+
+
+def _bytes_of_all_runs(row: Collective) -> int | None:
+    return None if row.runs is None else row.bytes * row.runs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,110 +33,123 @@ class Collective:
     op: str
     axes: tuple[str, ...]
     bytes: int
+    """The size of one run's result on one device."""
     line: str
-
-    _look: ClassVar = Look(
-        [
-            TableColumn("op"),
-            TableColumn("axes"),
-            TableColumn("bytes", bytes_text, sums=True, has_share=True),
-            TableColumn("line"),
-        ],
-        prints_fields=True,
-    )
-
-
-@dataclasses.dataclass(frozen=True)
-class DetailedCollective(Collective):
     runs: int | None
-    """In one call of the program. None in a loop of unknown length."""
+    """How often it runs in one call of the program. None in a loop of unknown length."""
     module: str
     backward: bool
     type: str
 
     _look: ClassVar = Look(
         [
-            *map(TableColumn, ("op", "axes", "type")),
+            TableColumn("op"),
+            TableColumn("axes"),
+            TableColumn("type"),
             TableColumn("bytes", bytes_text),
-            TableColumn("runs"),
-            TableColumn(
-                "all runs", bytes_text, lambda row: row.runs and row.bytes * row.runs, sums=True, has_share=True
-            ),
-            *map(TableColumn, ("line", "module", "backward")),
+            TableColumn("runs", "{:,}".format),
+            TableColumn("all runs", bytes_text, _bytes_of_all_runs, sums=True, has_share=True),
+            TableColumn("line"),
+            TableColumn("module"),
+            TableColumn("backward"),
         ]
     )
 
 
-def collective_table(graph: Region, meshes: Sequence[MeshShape]) -> Table[Collective]:
-    rows = {cell.node: _collective(cell, meshes) for cell in _exchanges(graph)}
-    return Table(Collective, sorted(rows.values(), key=lambda row: -row.bytes))
-
-
-def detailed_collective_table(graph: Region, meshes: Sequence[MeshShape]) -> Table[DetailedCollective]:
+def collective_table(graph: Region, meshes: Sequence[MeshShape], detail: bool = False) -> Table[Collective]:
     """A function that is called from two places has its collectives twice, since lines and layers may differ."""
-    rows, is_conditional = [], False
-    for cell in _exchanges(graph):
-        origin, around = cell.origin, list(_bodies_around(cell))
-        is_conditional |= any(caller.op in traits.BRANCHES for caller, _ in around)
-        details = _runs(around), origin.module or "(no module)", origin.backward, _types_text(_exchanged(cell.node))
-        row = _collective(cell, meshes)
-        rows.append(DetailedCollective(row.op, row.axes, row.bytes, row.line, *details))
-    rows.sort(key=lambda row: -row.bytes * (1 if row.runs is None else row.runs))
-    doubts = {
-        "Where runs is None, a loop's number of trips is unknown.": any(row.runs is None for row in rows),
-        "A collective in a cond counts as if its branch were always taken.": is_conditional,
-    }
-    return Table(DetailedCollective, rows, note=" ".join(text for text, applies in doubts.items() if applies))
+    exchanges = [cell for cell in cells_of(graph).all if "device_groups" in cell.node.params]
+    rows = [_collective(cell, meshes) for cell in exchanges]
+    if detail:
+        rows.sort(key=lambda row: -row.bytes * (1 if row.runs is None else row.runs))
+    else:
+        rows.sort(key=lambda row: -row.bytes)
 
-
-def _exchanges(graph: Region) -> Iterator[Cell]:
-    return (cell for cell in cells_of(graph).all if "device_groups" in cell.node.params)
+    notes = []
+    if any(row.runs is None for row in rows):
+        notes.append("Where runs is blank, a loop's number of trips is unknown, and the total leaves that row out.")
+    if any(caller.op in traits.BRANCHES for cell in exchanges for caller, _ in _enclosing_bodies(cell)):
+        notes.append("A collective in a cond counts as if its branch were always taken.")
+    table = Table(Collective, rows, note="\n".join(notes))
+    if not detail:
+        table._hidden_columns = ("type", "module", "backward")
+    return table
 
 
 def _collective(cell: Cell, meshes: Sequence[MeshShape]) -> Collective:
-    op = cell.node.op.removesuffix("-start")
-    axes = _axes(device_groups(cell.node.params["device_groups"]), meshes, op in traits.BETWEEN_PAIRS)
-    return Collective(op, axes, bytes_of(_exchanged(cell.node)), cell.origin.line_text)
-
-
-def _exchanged(node: Node) -> tuple[ArrayType, ...]:
+    node, origin = cell.node, cell.origin
+    op = node.op.removesuffix("-start")
     # A send's result is what it sends, a context and a token.
-    return node.types[:-2] if node.op == "send" else node.written
+    arrays = node.types[:-2] if node.op == "send" else node.written
+    groups = device_groups(node.params["device_groups"])
+    return Collective(
+        op=op,
+        axes=_mesh_axes(groups, meshes, is_pairs=op in traits.BETWEEN_PAIRS),
+        bytes=bytes_of(arrays),
+        line=origin.line_text,
+        runs=_runs(cell),
+        module=origin.module or "(no module)",
+        backward=origin.backward,
+        type=_types_text(arrays),
+    )
 
 
-def _bodies_around(cell: Cell) -> Iterator[tuple[Node, Body]]:
-    while caller := cell.caller:
-        # Cells are numbered body after body.
-        pairs = zip(caller.node.bodies, caller.bodies, strict=True)
-        yield caller.node, next(body for body, cells in pairs if cells and cell.index <= cells[-1].index)
+def _enclosing_bodies(cell: Cell) -> Iterator[tuple[Node, Body]]:
+    """Yields each node around the cell, innermost first, with that one of its bodies that the cell is in."""
+    while cell.caller is not None:
+        caller = cell.caller
+        for body, cells in zip(caller.node.bodies, caller.bodies, strict=True):
+            if cells and cell.index <= cells[-1].index:  # Cells are numbered body after body.
+                yield caller.node, body
+                break
         cell = caller
 
 
-def _runs(around: Sequence[tuple[Node, Body]]) -> int | None:
-    if any(body.doubt == UNKNOWN_TRIPS for _, body in around):
-        return None
-    # A loop tests its condition once more than it runs its body.
-    return math.prod(body.runs + (body.role == "cond") for _, body in around)
+def _runs(cell: Cell) -> int | None:
+    runs = 1
+    for _, body in _enclosing_bodies(cell):
+        if body.doubt == UNKNOWN_TRIPS:
+            return None
+        # A loop tests its condition once more than it runs its body.
+        runs *= body.runs + 1 if body.role == "cond" else body.runs
+    return runs
 
 
-def _types_text(types: Sequence[ArrayType]) -> str:
-    """XLA may combine the exchanges of all of a model's arrays, so only the largest are named."""
-    counts = collections.Counter(own.text for own in sorted(types, key=lambda own: -own.bytes))
-    texts = [text if count == 1 else f"{text} ×{count}" for text, count in counts.items()]
-    unnamed = sum(list(counts.values())[_MAX_TYPES:])
-    return ", ".join(texts[:_MAX_TYPES]) + (f" and {unnamed} more" if unnamed else "")
+def _types_text(arrays: Sequence[ArrayType]) -> str:
+    """XLA may combine the exchanges of all of a model's arrays, so only the largest types are named."""
+    largest_first = sorted(arrays, key=lambda array: -array.bytes)
+    counts = list(collections.Counter(array.text for array in largest_first).items())
+    named = ", ".join(text if count == 1 else f"{text} ×{count}" for text, count in counts[:_MAX_NAMED_TYPES])
+    unnamed = sum(count for _, count in counts[_MAX_NAMED_TYPES:])
+    return f"{named} and {unnamed} more" if unnamed else named
 
 
-def _axes(groups: list[list[int]], meshes: Sequence[MeshShape], is_pairs: bool) -> tuple[str, ...]:
-    """The axes along which the devices of a group differ. Of several meshes, the one that fits most tightly."""
-    found: list[tuple[int, tuple[str, ...]]] = []
+def _mesh_axes(groups: list[list[int]], meshes: Sequence[MeshShape], is_pairs: bool) -> tuple[str, ...]:
+    """Returns the axes along which the devices of a group differ, in the mesh where those span the fewest devices.
+
+    Pairs of devices span no whole axis, so they take the first mesh that is large enough.
+    """
+    best_axes: tuple[str, ...] = ()
+    best_span = math.inf
     for mesh in meshes:
-        sizes = tuple(mesh.values())
-        together = groups or [list(range(math.prod(sizes)))]
-        members = np.array([(group[0], device) for group in together for device in group])  # Groups may differ in size.
-        if not sizes or members.max() >= math.prod(sizes):
+        axes = _differing_axes(groups, mesh)
+        if axes is None:
             continue
-        places = np.unravel_index(members, sizes)
-        axes = tuple(name for name, place in zip(mesh, places, strict=True) if (place != place[:, :1]).any())
-        found.append((0 if is_pairs else math.prod(mesh[name] for name in axes), axes))
-    return min(found, key=lambda pair: pair[0])[1] if found else ()
+        if is_pairs:
+            return axes
+        span = math.prod(mesh[name] for name in axes)
+        if span < best_span:
+            best_axes, best_span = axes, span
+    return best_axes
+
+
+def _differing_axes(groups: list[list[int]], mesh: MeshShape) -> tuple[str, ...] | None:
+    """Returns None if the mesh is too small to hold the groups."""
+    device_count = math.prod(mesh.values())
+    groups = groups or [list(range(device_count))]  # To XLA, no groups means one group of all devices.
+    # Groups may differ in size, so each device is paired with the first of its group.
+    pairs = np.array([(group[0], device) for group in groups for device in group])
+    if not mesh or pairs.max() >= device_count:
+        return None
+    coordinates = np.unravel_index(pairs, tuple(mesh.values()))
+    return tuple(name for name, along in zip(mesh, coordinates, strict=True) if (along[:, 0] != along[:, 1]).any())

@@ -10,7 +10,7 @@ from jaxloupe.analysis.cost.nodes import NodeCosts
 from jaxloupe.core import traits
 from jaxloupe.core.cells import Cell, cells_of
 from jaxloupe.core.columns import Look, TableColumn
-from jaxloupe.core.figures import with_borrowed_origins_noted
+from jaxloupe.core.figures import borrowed_origin_notes
 from jaxloupe.core.graph import Region
 from jaxloupe.core.origin import NOWHERE
 from jaxloupe.core.table import Table
@@ -30,29 +30,24 @@ class Kernel:
             TableColumn("ops"),
             TableColumn("lines"),
             TableColumn("bytes", bytes_text, sums=True, has_share=True),
-        ],
-        prints_fields=True,
+        ]
     )
 
 
 def kernel_table(graph: Region, platform: str) -> Table[Kernel]:
-    costs = NodeCosts(graph, platform)
-    kernels = {}
-    for cell in launched(cells_of(graph).top):
-        node, parts = cell.node, [part for part in _inside(cell) if part.node.op not in traits.BOOKKEEPING]
-        # An operation that XLA made up only borrows a neighbour's origin.
-        placed = [part for part in (*parts, cell) if part.node.origin is not NOWHERE] or [cell]
-        lines = sorted({line for part in placed if (line := part.origin.line)})
+    costs, cells = NodeCosts(graph, platform), cells_of(graph)
+    kernels = {}  # By node, so that a kernel that two calls reach has one row.
+    for cell in launched(cells.top):
+        node = cell.node
+        parts = [part for part in _fused_operations(cell) if part.node.op not in traits.BOOKKEEPING]
         ops = dict.fromkeys(part.node.name or part.node.op for part in parts)
-        kernels[node] = Kernel(
-            node.instruction, tuple(ops), tuple(dict.fromkeys(map(str, lines))), costs.own[node].bytes
-        )
-    table = Table(Kernel, sorted(kernels.values(), key=lambda kernel: -kernel.bytes))
-    return with_borrowed_origins_noted(table, cells_of(graph).all)
+        kernels[node] = Kernel(node.instruction, tuple(ops), _source_lines(cell, parts), costs.exclusive[node].bytes)
+    rows = sorted(kernels.values(), key=lambda kernel: -kernel.bytes)
+    return Table(Kernel, rows)._with_notes(borrowed_origin_notes(cells.all))
 
 
 def launched(body: list[Cell]) -> Iterator[Cell]:
-    """The operations that run by themselves, in loops and branches too."""
+    """Yields the operations that run as kernels, in loops and branches too."""
     for cell in body:
         if cell.node.op in traits.RUN_KERNELS:
             for inner in cell.bodies:
@@ -61,9 +56,17 @@ def launched(body: list[Cell]) -> Iterator[Cell]:
             yield cell
 
 
-def _inside(cell: Cell) -> Iterator[Cell]:
+def _fused_operations(cell: Cell) -> Iterator[Cell]:
+    """Yields the operations inside a fusion. Any other operation yields itself."""
     if cell.node.op == "fusion" and cell.bodies:
         for part in cell.bodies[0]:
-            yield from _inside(part)
+            yield from _fused_operations(part)
     elif cell.count:
         yield cell
+
+
+def _source_lines(kernel: Cell, parts: list[Cell]) -> tuple[str, ...]:
+    # An operation that XLA added only borrows a neighbour's origin, so that is the last resort.
+    from_source = [cell for cell in (*parts, kernel) if cell.node.origin is not NOWHERE] or [kernel]
+    lines = {cell.origin.line for cell in from_source}
+    return tuple(dict.fromkeys(str(line) for line in sorted(filter(None, lines))))

@@ -1,10 +1,14 @@
-"""What the forward pass keeps for the backward pass."""
+"""What the forward pass keeps for the backward pass.
+
+In the Jaxpr of a gradient, a residual is a value of the forward pass that an operation of the backward pass reads.
+`Origin.passes` tells the two apart: it has `"jvp"` for the forward pass and `"transpose"` for the backward pass, with
+one entry for each level of nested differentiation.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Sequence
 from typing import ClassVar, NamedTuple
 
 from jaxloupe.analysis.liveness import live_cells, with_all_they_read
@@ -18,10 +22,10 @@ from jaxloupe.core.grouping import grouped
 from jaxloupe.core.table import Table
 from jaxloupe.core.units import bytes_text
 
-NO_BACKWARD_PASS = "This program has no backward pass. Trace its gradient, as in `trace(jax.grad(loss), ...)`."
-_GIVEN = {"input": "(arguments)", "constant": "(constants)"}
-_ZEROS = "(zeros that jit drops)"
-_FILLERS = {"broadcast_in_dim": 1, "empty": 2, "empty2": 2}
+_NO_BACKWARD_PASS = "This program has no backward pass. Trace its gradient, as in `trace(jax.grad(loss), ...)`."
+_ROW_NAMES = {"input": "(arguments)", "constant": "(constants)"}
+# A branch fills in an array for what another branch saves. The higher, the surer that an operation is such a filler.
+_FILLER_RANKS = {"broadcast_in_dim": 1, "empty": 2, "empty2": 2}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,55 +40,113 @@ class Residual:
 
 
 class Saved(NamedTuple):
+    """One array that the backward pass reads."""
+
     maker: Cell
     type: ArrayType
     bytes: int
+    """Its size on all devices together."""
     apart: str | None
     """The name of its row, if it is charged to no line."""
 
 
+def residual_table(cells: Cells, by: By) -> Table[Residual]:
+    saved = saved_arrays(cells)
+    if saved is None:
+        return Table(Residual, (), note=_NO_BACKWARD_PASS)
+    without_line = grouped(saved, lambda array: array.apart or "")
+    computed = without_line.pop("", [])
+    rows = []
+    for name, arrays in (items_by(by, computed, lambda array: array.maker) | without_line).items():
+        largest = max(arrays, key=lambda array: array.bytes)
+        rows.append(Residual(name, sum(array.bytes for array in arrays), largest.type.text))
+    rows.sort(key=lambda row: -row.bytes)
+
+    notes = []
+    on_host = sum(array.bytes for array in saved if array.type.memory_space == "host")
+    if on_host:
+        notes.append(f"Of the total, {bytes_text(on_host)} is kept in the host's memory.")
+    zeros = unread_zero_bytes(cells)
+    if zeros:
+        notes.append(f"Left out: {bytes_text(zeros)} of zeros, which jax.vjp holds but jit never allocates.")
+    return Table(Residual, rows, note="\n".join(notes))
+
+
 @once
 def saved_arrays(cells: Cells) -> list[Saved] | None:
-    """None if there is no backward pass. Of nested gradients, the outermost counts."""
-    levels = grouped((c for c in cells.all if c.origin.backward), lambda cell: cell.origin.passes.index("transpose"))
-    saved, live, read = list[Saved](), live_cells(cells) if levels else set(), set[Cell]()
-    for level in sorted(levels):
-        if read.isdisjoint(levels[level]):  # Or it is in the forward pass of an outer gradient.
-            saved += _saved_at(level, cells, live)
-            read |= with_all_they_read(levels[level]) if len(levels) > 1 else set()
-    return saved if levels else None
-
-
-def _saved_at(level: int, cells: Cells, live: set[Cell]) -> list[Saved]:
-    """For the gradients that are inside this many forward derivatives."""
-
-    def pass_of(cell: Cell | None) -> str:
-        if cell is not None and cell.node.kind == "constant":  # It borrows the origin of what uses it.
-            cell = cell.caller
-        return "".join(cell.origin.passes[level : level + 1]) if cell else ""
-
-    def is_of_forward_pass(cell: Cell) -> bool:
-        """A cotangent that the caller computes or passes in is not."""
-        return "jvp" in (pass_of(cell), *map(pass_of, cell.users))
-
-    readers = (cell for cell in cells.all if cell in live and pass_of(cell) == "transpose")
-    read = dict.fromkeys(wire.source for cell in readers for wire in cell.wires)
-    is_kept = {cell: pass_of(cell) != "transpose" and is_of_forward_pass(cell) for cell in {cell for cell, _ in read}}
-    saved = [_saved(source) for source in read if is_kept[source.cell]]
-    # The derivative of `where` or `relu` saves zeros that its transpose makes anew.
-    taken = {wire[:2] for cell in cells.all if cell in live or pass_of(cell) != "transpose" for wire in cell.wires}
-    loops = {cell.origin.steps for cell in cells.all if cell.node.op in traits.CONTROL_FLOW}
-    for cell in cells.all:
-        is_own = cell.bodies or cell.origin.steps not in loops  # A loop makes zeros too, for a tangent.
-        if cell.count and is_own and not cell.is_wired_through and pass_of(cell) == "jvp":
-            unread = (Source(cell, i) for i in range(len(cell.node.types)) if (cell, i) not in taken)
-            saved += [_saved(source)._replace(apart=_ZEROS) for source in unread if _is_zeros(source)]
+    """Returns None if there is no backward pass. Of nested gradients, the outermost counts."""
+    levels = _gradient_levels(cells)
+    if not levels:
+        return None
+    saved = [_saved(source) for level in levels for source in _read_by_backward_pass(cells, level)]
     return [array for array in saved if array.bytes]
 
 
+def unread_zero_bytes(cells: Cells) -> int:
+    """Returns the size of the zeros that the derivative of `where` or `relu` saves and its transpose makes anew."""
+    return sum(_saved(source).bytes for level in _gradient_levels(cells) for source in _unread_zeros(cells, level))
+
+
+@once
+def _gradient_levels(cells: Cells) -> list[int]:
+    """Returns the positions in `Origin.passes` of the gradients that are inside no other gradient."""
+    backward_cells = (cell for cell in cells.all if cell.origin.backward)
+    by_level = grouped(backward_cells, lambda cell: cell.origin.passes.index("transpose"))
+    if len(by_level) <= 1:
+        return list(by_level)
+    levels = []
+    read_by_outer: set[Cell] = set()
+    for level in sorted(by_level):
+        if read_by_outer.isdisjoint(by_level[level]):  # Or it is in the forward pass of an outer gradient.
+            levels.append(level)
+            read_by_outer |= with_all_they_read(by_level[level])
+    return levels
+
+
+def _pass_of(cell: Cell, level: int) -> str:
+    """Returns `"jvp"`, `"transpose"`, or an empty string for a cell outside that level of differentiation."""
+    # A constant only borrows the origin of what uses it.
+    placed = cell.caller if cell.node.kind == "constant" else cell
+    if placed is None or level >= len(placed.origin.passes):
+        return ""
+    return placed.origin.passes[level]
+
+
+def _read_by_backward_pass(cells: Cells, level: int) -> list[Source]:
+    live = live_cells(cells)
+    readers = (cell for cell in cells.all if cell in live and _pass_of(cell, level) == "transpose")
+    sources = dict.fromkeys(wire.source for cell in readers for wire in cell.wires)
+    makers = {source.cell for source in sources}
+    forward_makers = {cell for cell in makers if _belongs_to_forward_pass(cell, level)}
+    return [source for source in sources if source.cell in forward_makers]
+
+
+def _belongs_to_forward_pass(cell: Cell, level: int) -> bool:
+    """An argument that the forward pass reads does. A cotangent that the caller computes or passes in does not."""
+    if _pass_of(cell, level) == "transpose":
+        return False
+    return any(_pass_of(other, level) == "jvp" for other in (cell, *cell.users))
+
+
+def _unread_zeros(cells: Cells, level: int) -> list[Source]:
+    live = live_cells(cells)
+    readers = (cell for cell in cells.all if cell in live or _pass_of(cell, level) != "transpose")
+    read = {wire.source for cell in readers for wire in cell.wires}
+    loop_stacks = {cell.origin.steps for cell in cells.all if cell.node.op in traits.CONTROL_FLOW}
+    zeros = []
+    for cell in cells.all:
+        if not cell.count or cell.is_wired_through or _pass_of(cell, level) != "jvp":
+            continue
+        if not cell.bodies and cell.origin.steps in loop_stacks:  # A loop makes zeros too, for a tangent.
+            continue
+        results = (Source(cell, result) for result in range(len(cell.node.types)))
+        zeros += [source for source in results if source not in read and _is_zeros(source)]
+    return zeros
+
+
 def _saved(source: Source) -> Saved:
-    maker, own = _maker(source), source.cell.node.types[source.result]
-    return Saved(maker, own, own.bytes * _devices(source.cell), _GIVEN.get(maker.node.kind))
+    maker, array = _maker(source), source.cell.node.types[source.result]
+    return Saved(maker, array, array.bytes * _device_count(source.cell), _ROW_NAMES.get(maker.node.kind))
 
 
 def _is_zeros(source: Source) -> bool:
@@ -95,17 +157,17 @@ def _is_zeros(source: Source) -> bool:
 
 
 def _maker(source: Source) -> Cell:
-    """The operation that computes it, inside the loop that stacks it or outside the loop that it is passed to."""
+    """Returns the operation that computes a value: inside the loop that stacks it, or outside one that is given it."""
     while source.cell.node.kind == "input" and source.cell.wires:
         source = source.cell.wires[0].source
-    cell, result, tried = source.cell, source.result, set[Source]()
+    cell, result = source
+    visited: set[Source] = set()
     while True:
-        inside = [wire.source for wire in cell.wires if wire.returned_as == result]
-        # A branch fills in zeros for what another one saves.
-        inner = min(inside, key=lambda found: _FILLERS.get(found.cell.node.op, 0), default=None)
-        if inner is None or inner in tried:
+        returned = [wire.source for wire in cell.wires if wire.returned_as == result]
+        inner = min(returned, key=lambda candidate: _FILLER_RANKS.get(candidate.cell.node.op, 0), default=None)
+        if inner is None or inner in visited:
             return cell
-        tried.add(inner)
+        visited.add(inner)
         if inner.cell.node.kind == "operation":
             cell, result = inner
         elif inner.cell.carried_from is not None:  # It is what the trip before returned.
@@ -114,19 +176,5 @@ def _maker(source: Source) -> Cell:
             return cell
 
 
-def _devices(cell: Cell) -> int:
+def _device_count(cell: Cell) -> int:
     return math.prod(caller.node.bodies[0].runs for caller in callers_of(cell) if caller.node.op == "shard_map")
-
-
-def residual_table(saved: Sequence[Saved] | None, by: By) -> Table[Residual]:
-    if saved is None:
-        return Table(Residual, (), note=NO_BACKWARD_PASS)
-    given = grouped(saved, lambda array: array.apart or "")
-    named = items_by(by, given.pop("", []), lambda array: array.maker)
-    rows = [
-        Residual(name, sum(array.bytes for array in own), max(own, key=lambda array: array.bytes).type.text)
-        for name, own in (named | given).items()
-    ]
-    on_host = sum(array.bytes for array in saved if array.type.memory_space == "host")
-    note = f"Of this, {bytes_text(on_host)} is kept in the host's memory." if on_host else ""
-    return Table(Residual, sorted(rows, key=lambda row: -row.bytes), note=note)

@@ -1,10 +1,12 @@
-"""How a kind of row is laid out for people: its columns, their units, shares and total."""
+"""How rows are laid out for people: their columns, units, shares and total.
+
+A row type describes its columns in a `Look`. `grid_of` applies that to rows, and `grids.py` prints the result.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import itertools
-import operator
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -12,44 +14,42 @@ from typing import Any, NamedTuple
 from jaxloupe.core.units import share_text
 
 
-def plain_text(value: object) -> str:
-    if isinstance(value, tuple):
-        return ", ".join(map(plain_text, value))
-    return f"{value:,}" if type(value) is int else str(value).replace("\n", "\\n")
-
-
 @dataclasses.dataclass(frozen=True)
 class TableColumn:
     title: str
     unit: Callable[[Any], str] | None = None
-    """Without one it is shown as it is. A value of None is left blank."""
+    """Formats an amount, as `bytes_text` does. None is left blank. Without a unit, a value is shown as it is."""
     read: str | Callable[[Any], Any] = ""
     """The row's field, if that is not the title, or a function of the row."""
     sums: bool = False
+    """Whether the table ends with the total of this column."""
     has_share: bool = False
     """Whether a column of shares follows it."""
     has_bar: bool = False
+    """Whether HTML draws each amount's share as a bar behind it."""
 
     def value(self, row: Any) -> Any:
         return self.read(row) if callable(self.read) else getattr(row, self.read or self.title)
 
 
 class Look(NamedTuple):
-    """A row type has one as `_look`, unless its fields are best shown as they are."""
+    """The columns of a table. A row type has one as `_look`, unless its fields are best shown as they are."""
 
     columns: Sequence[TableColumn]
-    prints_fields: bool = False
-    """Whether plain text stays as the fields are, since users have it in doctests."""
     first_is_total: bool = False
+    """Whether the first row includes all others, as the root of a tree does."""
     width: int | None = None
-    """Text is cut to fit plain text into this many columns."""
+    """Names are shortened until a line of plain text has at most this many characters."""
 
 
 class Entry(NamedTuple):
+    """One cell of a printed table."""
+
     text: str
     bar: float = 0
+    """The length of its bar, from 0 to 1."""
     exact: str = ""
-    """A number in full."""
+    """The number in full, which HTML shows on hover."""
 
 
 class Grid(NamedTuple):
@@ -57,45 +57,72 @@ class Grid(NamedTuple):
     is_numeric: list[bool]
     lines: list[list[Entry]]
     total: list[Entry]
+    """Empty if the table has no total."""
 
 
-def look_of_fields(names: Sequence[str]) -> Look:
-    return Look([TableColumn(name) for name in names])
+class _GridColumn(NamedTuple):
+    title: str
+    is_numeric: bool
+    entries: list[Entry]
+    total: Entry = Entry("")
 
 
-def natural_key(name: str) -> list[Any]:
-    """`layers[2]` comes before `layers[10]`."""
-    return [(len(part), part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", name))]
+def grid_of(look: Look, rows: Sequence[Any], whole: Sequence[Any], window: slice, marked: object) -> Grid:
+    """Lays out `rows[window]`, above the total of all `rows`.
 
-
-def grid_of(look: Look, rows: Sequence[Any], whole: Sequence[Any], limit: int | None, marked: object) -> Grid:
-    """`rows` may be a part of `whole`, of which they are then shares."""
-    shown = _in_natural_order(look, rows)[:limit]
-    titles, is_numeric, columns, total = [], [], [], []
+    Args:
+        look: The columns.
+        rows: The rows of a table, or of a slice of one.
+        whole: The rows before any slicing. Shares are shares of these.
+        window: Which rows there is room for.
+        marked: A row to point at, or None.
+    """
+    shown = _with_ties_by_name(look, rows)[window]
+    basis_of_shares = whole[:1] if look.first_is_total else whole
+    columns = []
     for column in look.columns:
-        values = list(map(column.value, shown))
-        has_scale = column.has_share or column.has_bar
-        scale = _sum(column, whole[:1] if look.first_is_total else whole) if has_scale else 0
-        shares = [(value or 0) / scale if scale else 0 for value in values]
-        added = _sum(column, rows) if column.sums else None
-        titles.append(column.title)
-        is_numeric.append(
-            bool(column.unit) or (bool(rows) and all(type(column.value(row)) in (int, float) for row in rows))
-        )
-        columns.append([_entry(column, v, share * column.has_bar) for v, share in zip(values, shares, strict=True)])
-        total.append(Entry("") if added is None else _entry(column, added, 0))
-        if column.has_share:
-            titles.append("share")
-            is_numeric.append(True)
-            columns.append([Entry("" if v is None else share_text(s), s) for v, s in zip(values, shares, strict=True)])
-            total.append(Entry(share_text(added / scale) if added is not None and scale else ""))
+        columns += _grid_columns(column, shown, rows, basis_of_shares)
     if any(row is marked for row in shown):
-        titles.append("")
-        is_numeric.append(False)
-        columns.append([Entry("<-- here" if row is marked else "", float(row is marked)) for row in shown])
-    has_total = len(rows) > 1 and any(column.sums for column in look.columns)
-    lines = list(map(list, zip(*columns, strict=True)))
-    return Grid(titles, is_numeric, lines, [Entry("total"), *total[1:]] if has_total else [])
+        pointers = [Entry("<-- here", bar=1) if row is marked else Entry("") for row in shown]
+        columns.append(_GridColumn("", False, pointers))
+
+    total = []
+    if len(rows) > 1 and any(column.sums for column in look.columns):
+        label = "total" if len(rows) == len(whole) else "subtotal"
+        total = [Entry(label), *(column.total for column in columns[1:])]
+    lines = [[column.entries[number] for column in columns] for number in range(len(shown))]
+    return Grid([column.title for column in columns], [column.is_numeric for column in columns], lines, total)
+
+
+def _grid_columns(
+    column: TableColumn, shown: Sequence[Any], rows: Sequence[Any], basis_of_shares: Sequence[Any]
+) -> list[_GridColumn]:
+    """Returns the column's values, followed by their shares if it has them."""
+    basis = _sum(column, basis_of_shares) if column.has_share or column.has_bar else 0
+    entries, share_entries = [], []
+    for row in shown:
+        value = column.value(row)
+        share = value / basis if basis and value else 0
+        entries.append(_entry(column, value, bar=share if column.has_bar else 0))
+        share_entries.append(Entry("") if value is None else Entry(share_text(share), share))
+
+    total = share_of_total = Entry("")
+    if column.sums:
+        amount = _sum(column, rows)
+        total = _entry(column, amount, bar=0)
+        if basis:
+            share_of_total = Entry(share_text(amount / basis))
+
+    values = _GridColumn(column.title, _is_numeric(column, rows), entries, total)
+    if column.has_share:
+        return [values, _GridColumn("share", True, share_entries, share_of_total)]
+    return [values]
+
+
+def _is_numeric(column: TableColumn, rows: Sequence[Any]) -> bool:
+    if column.unit is not None:
+        return True
+    return bool(rows) and all(type(column.value(row)) in (int, float) for row in rows)
 
 
 def _sum(column: TableColumn, rows: Sequence[Any]) -> float:
@@ -104,15 +131,30 @@ def _sum(column: TableColumn, rows: Sequence[Any]) -> float:
 
 def _entry(column: TableColumn, value: Any, bar: float) -> Entry:
     if column.unit is None:
-        return Entry(plain_text(value))
-    return Entry("") if value is None else Entry(column.unit(value), bar, plain_text(value))
+        return Entry(_plain_text(value))
+    if value is None:
+        return Entry("")
+    return Entry(column.unit(value), bar, _plain_text(value))
 
 
-def _in_natural_order(look: Look, rows: Sequence[Any]) -> list[Any]:
-    """Rows that tie in every amount go by name."""
+def _plain_text(value: object) -> str:
+    if isinstance(value, tuple):
+        return ", ".join(map(_plain_text, value))
+    return f"{value:,}" if type(value) is int else str(value).replace("\n", "\\n")
+
+
+def _with_ties_by_name(look: Look, rows: Sequence[Any]) -> list[Any]:
+    """Sorts each run of rows that tie in every amount by name, with `layers[2]` before `layers[10]`."""
     amounts = [column for column in look.columns if column.sums]
     if not amounts or look.columns[0].title != "name":
         return list(rows)
-    ties = itertools.groupby(rows, lambda row: [column.value(row) for column in amounts])
-    name = operator.attrgetter("name")
-    return [row for _, tied in ties for row in sorted(tied, key=lambda row: natural_key(name(row)))]
+    ordered = []
+    for _, tied in itertools.groupby(rows, lambda row: [column.value(row) for column in amounts]):
+        ordered += sorted(tied, key=lambda row: _natural_sort_key(row.name))
+    return ordered
+
+
+def _natural_sort_key(name: str) -> list[Any]:
+    # Numbers are at the odd positions. They compare by length first, since `int` refuses very long ones.
+    parts = re.split(r"([0-9]+)", name)
+    return [(len(part), part) if position % 2 else part for position, part in enumerate(parts)]

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar, overload
 
 from jaxloupe.core import grids
-from jaxloupe.core.columns import Grid, Look, grid_of, look_of_fields
+from jaxloupe.core.columns import Grid, Look, TableColumn, grid_of
 
 Row = TypeVar("Row")
 
@@ -18,31 +18,30 @@ _MAX_PRINTED_ROWS = 50
 class Table(Sequence[Row]):
     """A sequence of frozen dataclass rows that hold plain numbers.
 
-    It prints as aligned text, shows as HTML with bars in a notebook, and is false when empty. A slice is a table too,
-    whose shares are still those of the whole.
+    It prints as aligned text, shows as HTML with bars in a notebook, and is false when empty. Every form has the same
+    units, shares, total and notes. A slice is a table too: it ends with a subtotal, and its shares are still those of
+    the whole.
     """
 
     _marked: object = None
     """A row to draw the reader's eye to."""
-    _aside = ""
-    """A further note for HTML and Markdown, where the plain text must stay as it was released."""
+    _hidden_columns: tuple[str, ...] = ()
+    """The titles of columns that are not printed. The rows still have their fields."""
 
     def __init__(self, row_type: type[Row], rows: Iterable[Row], *, note: str = "") -> None:
         self._row_type = row_type
-        self._rows = self._whole = tuple(rows)
+        self._rows = tuple(rows)
+        self._unsliced_rows = self._rows
         self._note = note
-        self._columns = [field.name for field in dataclasses.fields(row_type)]  # type: ignore[arg-type]
-
-    @property
-    def _look(self) -> Look:
-        return getattr(self._row_type, "_look", None) or look_of_fields(self._columns)
+        """What is printed under the table, with one note on each line."""
+        self._fields = [field.name for field in dataclasses.fields(row_type)]  # type: ignore[arg-type]
 
     def to_dicts(self) -> list[dict[str, Any]]:
-        """One dict a row, as `pandas.DataFrame` takes them."""
-        return [{column: getattr(row, column) for column in self._columns} for row in self._rows]
+        """Returns one dict for each row, as `pandas.DataFrame` takes them."""
+        return [{field: getattr(row, field) for field in self._fields} for row in self._rows]
 
     def to_markdown(self) -> str:
-        """Every row, with units, shares and a total where the table has them, for a review or an issue.
+        """Returns the printed table in Markdown, with every row, for a review or an issue.
 
         Examples:
             >>> print(jl.trace(lambda a: jnp.tanh(a @ a), jnp.eye(100)).cost(by="primitive").to_markdown())
@@ -52,7 +51,8 @@ class Table(Sequence[Row]):
             | tanh | 1 | 10 k | 0.5% | 80 kB | True |
             | total | 2 | 2.01 M | 100.0% | 200 kB |  |
         """
-        return grids.as_markdown(*self._laid_out(self._look, None, self._aside))
+        grid, notes = self._laid_out(max_rows=None)
+        return grids.as_markdown(grid, notes)
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -74,28 +74,53 @@ class Table(Sequence[Row]):
     def __eq__(self, other: object) -> bool:
         return self._rows == tuple(other) if isinstance(other, Table | list | tuple) else NotImplemented
 
-    def _laid_out(self, look: Look, limit: int | None, aside: str = "") -> tuple[Grid, list[str]]:
-        marked = next((i for i, row in enumerate(self._rows) if row is self._marked), 0)
-        # A long table starts late enough to show its marked row.
-        skipped = min(marked - limit // 2, len(self) - limit) if limit is not None and marked >= limit else 0
-        hidden = 0 if limit is None else len(self) - limit
-        remainder = "(no rows)" if not self._rows else f"... and {hidden:,} more rows" if hidden > 0 else ""
-        remainder += f", {skipped:,} of them before these" if skipped else ""
-        notes = [note for note in (remainder, *self._note.split("\n"), aside) if note]
-        return grid_of(look, self._rows[skipped:], self._whole, limit, self._marked), notes
-
-    def _text(self, limit: int | None) -> str:
-        look = look_of_fields(self._columns) if self._look.prints_fields else self._look
-        return grids.as_text(*self._laid_out(look, limit), look.width)
-
     def __str__(self) -> str:
-        return self._text(None)
+        return self._text(max_rows=None)
 
     def __repr__(self) -> str:
         return self._text(_MAX_PRINTED_ROWS)
 
     def _repr_html_(self) -> str:
-        return self._html(())
+        return self._html(heading=())
+
+    def _with_notes(self, notes: Iterable[str]) -> Table[Row]:
+        """Returns a copy that has these notes after its own."""
+        table = copy.copy(self)
+        table._note = "\n".join([*self._notes, *notes])
+        return table
+
+    @property
+    def _notes(self) -> list[str]:
+        return [note for note in self._note.split("\n") if note]
+
+    @property
+    def _look(self) -> Look:
+        look = getattr(self._row_type, "_look", None) or Look([TableColumn(field) for field in self._fields])
+        return look._replace(columns=[column for column in look.columns if column.title not in self._hidden_columns])
+
+    def _text(self, max_rows: int | None) -> str:
+        grid, notes = self._laid_out(max_rows)
+        return grids.as_text(grid, notes, self._look.width)
 
     def _html(self, heading: Sequence[str]) -> str:
-        return grids.as_html(*self._laid_out(self._look, _MAX_PRINTED_ROWS, self._aside), heading)
+        grid, notes = self._laid_out(_MAX_PRINTED_ROWS)
+        return grids.as_html(grid, notes, heading)
+
+    def _laid_out(self, max_rows: int | None) -> tuple[Grid, list[str]]:
+        """Returns the grid and the notes that every form of the table is made from."""
+        window, notes = slice(None), self._notes
+        if not self._rows:
+            notes.insert(0, "(no rows)")
+        elif max_rows is not None and len(self) > max_rows:
+            first = self._first_shown_row(max_rows)
+            window = slice(first, first + max_rows)
+            earlier = f", {first:,} of them before these" if first else ""
+            notes.insert(0, f"... and {len(self) - max_rows:,} more rows{earlier}")
+        return grid_of(self._look, self._rows, self._unsliced_rows, window, self._marked), notes
+
+    def _first_shown_row(self, max_rows: int) -> int:
+        """A long table starts late enough to show its marked row."""
+        marked = next((position for position, row in enumerate(self._rows) if row is self._marked), 0)
+        if marked < max_rows:
+            return 0
+        return min(marked - max_rows // 2, len(self) - max_rows)

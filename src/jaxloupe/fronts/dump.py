@@ -13,9 +13,9 @@ from jaxloupe.stages.stages import Stages, TextOptions
 
 
 def dump_jaxpr(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
-    """The Jaxpr of `fun(*args, **kwargs)` in JAX's syntax, with named scopes as comments.
+    """Returns the Jaxpr of `fun(*args, **kwargs)` in JAX's syntax, with named scopes as comments.
 
-    Takes whatever `trace` takes, and runs nothing. The same as `trace(...).text()`.
+    It takes whatever `trace` takes, runs nothing, and is the same as `trace(...).text()`.
 
     Examples:
         >>> print(jl.dump_jaxpr(lambda x: jnp.sin(x) ** 2 + jnp.cos(x) ** 2, jnp.ones(3)))
@@ -27,13 +27,14 @@ def dump_jaxpr(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
             f:f32[3] = add c e
           in (f,) }
     """
-    return Stages(capture_with_inputs(resolve_call(fun, args, kwargs))[0]).text("jaxpr", TextOptions())
+    capture, _ = capture_with_inputs(resolve_call(fun, args, kwargs))
+    return Stages(capture).text("jaxpr", TextOptions())
 
 
 def dump_hlo_graph(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
-    """The whole lowered HLO program of `fun(*args, **kwargs)` as Graphviz source, in pure ASCII.
+    """Returns the whole lowered HLO program of `fun(*args, **kwargs)` as Graphviz source, in pure ASCII.
 
-    Takes whatever `trace` takes, and runs nothing. The same as `trace(...).graph("hlo").to_dot()`.
+    It takes whatever `trace` takes, runs nothing, and is the same as `trace(...).graph("hlo").to_dot()`.
 
     Examples:
         >>> graph = jl.dump_hlo_graph(lambda x: x + 1.0, jnp.ones(3))
@@ -43,4 +44,5 @@ def dump_hlo_graph(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str
         'graph.gv'
     """
     with without_full_collections():
-        return Graph(Stages(capture_with_inputs(resolve_call(fun, args, kwargs))[0]).graph("hlo")).to_dot()
+        capture, _ = capture_with_inputs(resolve_call(fun, args, kwargs))
+        return Graph(Stages(capture).graph("hlo")).to_dot()

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import bisect
+import dataclasses
+import itertools
 import os
 import time
 from collections.abc import Callable
@@ -13,9 +16,11 @@ import numpy as np
 
 from jaxloupe.analysis.cost.report import cell_costs
 from jaxloupe.analysis.summary.report import TimedSummaryRow
+from jaxloupe.analysis.target import target_of_events
+from jaxloupe.analysis.timing.launches import Run, launch_count, runs_in
 from jaxloupe.analysis.timing.overlap import clock_shares
 from jaxloupe.analysis.timing.report import TimeBy, TimeRow, time_figures, time_table
-from jaxloupe.analysis.timing.times import Run, Times, launches_of, runs_in, times_of
+from jaxloupe.analysis.timing.times import Times, times_of
 from jaxloupe.capture.call import resolve_call
 from jaxloupe.capture.capture import capture_with_inputs
 from jaxloupe.core.cells import cells_of
@@ -31,7 +36,7 @@ from jaxloupe.draw.picture import Picture
 from jaxloupe.fronts.program import Program
 from jaxloupe.run.inputs import PlacedInputs, check_runnable, restoring
 from jaxloupe.run.profiler import Stopwatch
-from jaxloupe.run.trace_events import Traced
+from jaxloupe.run.trace_events import Trace, Traced
 from jaxloupe.run.trace_files import HOW_TO_RECORD, read_trace, trace_file
 from jaxloupe.stages.saved.file import SavedFile, refusal
 from jaxloupe.stages.saved.stages import SavedStages
@@ -39,14 +44,18 @@ from jaxloupe.stages.stages import Stage, Stages
 
 T = TypeVar("T")
 
-_PRINTED_ROWS, _PRINTED_NAMES = 10, 3
-_CALLS_THAT_COMPILING_OUTWEIGHS = 10
-_FEW_EQUATIONS = 30
+_PRINTED_ROWS = 10
+_PRINTED_NAMES = 3
+# A profile names the lines that make compiling slow if that takes longer than this many calls, of a long program.
+_SLOW_COMPILE_IN_CALLS = 10
+_MIN_EQUATIONS_TO_NAME = 30
+# A trace takes about a second to save and read for each 15,000 kernels.
 _MAX_EVENTS = 15_000
-"""A trace takes about a second to save and read for each 15,000 kernels."""
 
 
 class _FirstCall(NamedTuple):
+    """The seconds that the first call takes before it runs."""
+
     trace: float
     lower: float
     compile: float
@@ -59,8 +68,8 @@ class Profile:
         program: The `Program` that ran, which answers `cost`, `memory` and the rest.
         seconds: One call with the profiler off. For a loaded trace, a run from its first kernel to its last.
         trace_seconds: The time that tracing took, or None for a loaded trace.
-        lower_seconds: Likewise, lowering.
-        compile_seconds: Likewise, compiling.
+        lower_seconds: The time that lowering took, or None.
+        compile_seconds: The time that compiling took, or None.
     """
 
     def __init__(self, program: Program, times: Times, calls: int, first: _FirstCall | None) -> None:
@@ -68,10 +77,11 @@ class Profile:
         self.trace_seconds = first.trace if first else None
         self.lower_seconds = first.lower if first else None
         self.compile_seconds = first.compile if first else None
-        self._times, self._calls, self._first = times, calls, first
+        self._times = dataclasses.replace(times, notes=[*times.notes, *program._target_notes()])
+        self._calls, self._first_call = calls, first
 
     def time(self, by: TimeBy = "line") -> Table[TimeRow]:
-        """The time of one call by `"line"`, `"function"`, `"module"`, `"primitive"` or `"kernel"`.
+        """Lists the time of one call by `"line"`, `"function"`, `"module"`, `"primitive"` or `"kernel"`.
 
         Rows have a `name`, `seconds`, the part of those that is `backward_seconds`, and the `flops` and `bytes` of
         the compiled kernels. They add up to `seconds`, with one row for the time outside any kernel. A kernel that
@@ -80,7 +90,7 @@ class Profile:
         return time_table(self._times, by)
 
     def summary(self, depth: int | None = None) -> Table[TimedSummaryRow]:
-        """`Program.summary`, with `seconds` and `backward_seconds` for each layer."""
+        """Returns `Program.summary`, with `seconds` and `backward_seconds` for each layer."""
         return self.program._summary(depth, self._times)
 
     def draw(
@@ -90,7 +100,7 @@ class Profile:
         max_nodes: int = DEFAULT_BUDGET,
         focus: str | Callable[..., Any] | None = None,
     ) -> Picture:
-        """The picture of `Program.draw`, shaded by time. The stage is `"jaxpr"` or `"optimized"`."""
+        """Returns the picture of `Program.draw`, shaded by time. The stage is `"jaxpr"` or `"optimized"`."""
         budget, graph = checked_budget(max_nodes), self.program._stages.graph(stage)
         is_compiled = graph is self.program._stages.graph("optimized")
         if stage == "hlo" and not is_compiled:
@@ -101,20 +111,17 @@ class Profile:
         return self.program._picture(graph, folder, budget, is_compiled=is_compiled, times=self._times, measure=measure)
 
     def _heading(self) -> list[str]:
-        calls = f"{self._calls:,} call{'s' * (self._calls > 1)}"
+        calls = "1 call" if self._calls == 1 else f"{self._calls:,} calls"
         lines = [f"{self.program._stages.name} takes {seconds_text(self.seconds)}, measured over {calls}."]
-        if self._first is None:
+        if self._first_call is None:
             return lines
-        lines.append(
-            "The first call also takes {} to trace, {} to lower and {} to compile.".format(
-                *map(seconds_text, self._first)
-            )
-        )
-        if sum(self._first) > _CALLS_THAT_COMPILING_OUTWEIGHS * self.seconds:
-            longest = sorted(self.program.cost(), key=lambda row: -row.equations)
-            named = ", ".join(f"{row.name} ({row.equations:,})" for row in longest[:_PRINTED_NAMES])
-            if sum(row.equations for row in longest) > _FEW_EQUATIONS:
-                lines.append(f"That grows with the number of equations. The most are from {named}.")
+        tracing, lowering, compiling = map(seconds_text, self._first_call)
+        lines.append(f"The first call also takes {tracing} to trace, {lowering} to lower and {compiling} to compile.")
+        if sum(self._first_call) > _SLOW_COMPILE_IN_CALLS * self.seconds:
+            rows = sorted(self.program.cost(), key=lambda row: -row.equations)
+            if sum(row.equations for row in rows) > _MIN_EQUATIONS_TO_NAME:
+                longest = ", ".join(f"{row.name} ({row.equations:,})" for row in rows[:_PRINTED_NAMES])
+                lines.append(f"That grows with the number of equations. The most are from {longest}.")
         return lines
 
     def __repr__(self) -> str:
@@ -140,28 +147,38 @@ def profile(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
     (capture, values), trace_seconds = _timed(lambda: capture_with_inputs(resolve_call(fun, args, kwargs)))
     check_runnable("profile", capture, values)
     stages = Stages(capture)
-    lower_seconds, (compiled, compile_seconds) = _timed(stages.lowered)[1], _timed(stages.compiled)
+    _, lower_seconds = _timed(stages.lowered)
+    compiled, compile_seconds = _timed(stages.compiled)
     with room_to_nest():
-        launches = launches_of(stages.graph("optimized"), jax.default_backend())
+        launches = launch_count(stages.graph("optimized"), jax.default_backend())
     inputs = PlacedInputs(capture, compiled, values)
     with restoring(inputs.refs):
         stopwatch = Stopwatch(capture.name, compiled, inputs)
         seconds, calls = stopwatch.timed()
-        trace = stopwatch.profiled(min(calls, max(1, _MAX_EVENTS // (launches + 1))))
-    events = [event for program in trace.programs if program.name == stages.module_name for event in program.events]
-    # A device's clock is only close to the host's, so an event belongs to the call that it is nearest to.
-    borders = [(before[1] + after[0]) / 2 for before, after in zip(trace.spans, trace.spans[1:], strict=False)]
-    runs = [Run([], end - start) for start, end in trace.spans]
-    for event, place in zip(events, np.searchsorted(borders, [event.start for event in events]), strict=True):
-        runs[place].events.append(event)
+        affordable_calls = max(1, _MAX_EVENTS // (launches + 1))
+        trace = stopwatch.profiled(min(calls, affordable_calls))
+    runs = _profiled_runs(trace, stages.module_name)
     with room_to_nest():
         times = times_of(stages.graph("optimized"), jax.default_backend(), runs, seconds)
     return Profile(Program(stages), times, calls, _FirstCall(trace_seconds, lower_seconds, compile_seconds))
 
 
+def _profiled_runs(trace: Trace, module_name: str) -> list[Run]:
+    """Returns the calls that the stopwatch marked in the trace, each with its events."""
+    runs = [Run([], end - start) for start, end in trace.spans]
+    # A device's clock is only close to the host's, so an event belongs to the call that it is nearest to.
+    borders = [(end + next_start) / 2 for (_, end), (next_start, _) in itertools.pairwise(trace.spans)]
+    for program in trace.programs:
+        if program.name == module_name:
+            for event in program.events:
+                runs[bisect.bisect_left(borders, event.start)].events.append(event)
+    return runs
+
+
 def _timed(job: Callable[[], T]) -> tuple[T, float]:
     start = time.perf_counter()
-    return job(), time.perf_counter() - start
+    result = job()
+    return result, time.perf_counter() - start
 
 
 def load_profile(path: str | os.PathLike[str]) -> Profile:
@@ -180,22 +197,23 @@ def load_profile(path: str | os.PathLike[str]) -> Profile:
         >>> jl.load_profile("logs").program
         <Program sort>
     """
-    file, choice = trace_file(Path(path))
-    ranked = sorted(((_busy_seconds(own), own) for own in read_trace(file).programs), key=lambda pair: -pair[0])
-    if not ranked:
+    file, note_on_choice = trace_file(Path(path))
+    recorded = sorted(read_trace(file).programs, key=_busy_seconds, reverse=True)
+    if not recorded:
         raise refusal(file, f"the trace has no kernels, so no compiled program ran while it recorded. {HOW_TO_RECORD}")
-    (_, main), *others = ranked
+    main, *others = recorded
     if main.module is None:
         raise refusal(file, f"the trace has no HLO for {main.name}, which took the most time. {HOW_TO_RECORD}")
-    program = Program(SavedStages(file, SavedFile("proto", main.module)))
+    program = Program(SavedStages(file, SavedFile("proto", main.module)), target_of_events(main.events))
     with room_to_nest():
         graph = program._stages.graph(None)
         runs = runs_in(main.events, graph, program._platform)
         times = times_of(graph, program._platform, runs)
     if others:
-        names = [f"{own.name.removeprefix('jit_')} ({seconds_text(busy)})" for busy, own in others]
+        names = [f"{other.name.removeprefix('jit_')} ({seconds_text(_busy_seconds(other))})" for other in others]
         times.notes.append(f"Other programs in the trace: {first_few(names, _PRINTED_NAMES)}.")
-    times.notes.extend(filter(None, [choice]))
+    if note_on_choice:
+        times.notes.append(note_on_choice)
     return Profile(program, times, len(runs), None)
 
 

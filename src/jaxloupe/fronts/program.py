@@ -6,19 +6,21 @@ import functools
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal, overload
+from typing import Any
 
 import jax
 
-from jaxloupe.analysis.collectives import Collective, DetailedCollective, collective_table, detailed_collective_table
+from jaxloupe._compat.executables import device_of
+from jaxloupe.analysis.collectives import Collective, collective_table
 from jaxloupe.analysis.cost.report import CostRow, cell_costs, cost_table
 from jaxloupe.analysis.diff.report import Edit, EditMarks, edit_table, fingerprint
 from jaxloupe.analysis.kernels import Kernel, kernel_table
 from jaxloupe.analysis.lint.report import Finding, lint_table
-from jaxloupe.analysis.memory.report import DetailedMemoryRow, MemoryRow, memory_table
-from jaxloupe.analysis.residuals import Residual, residual_table, saved_arrays
+from jaxloupe.analysis.memory.report import MemoryRow, memory_table
+from jaxloupe.analysis.residuals import Residual, residual_table
 from jaxloupe.analysis.summary.report import SummaryRow, summary_table
 from jaxloupe.analysis.summary.tree import CallTree
+from jaxloupe.analysis.target import Target, target_notes, target_of_device
 from jaxloupe.analysis.timing.times import Times
 from jaxloupe.capture.capture import capture
 from jaxloupe.core.cells import cells_of
@@ -56,9 +58,11 @@ class Program:
     The default stage is `"jaxpr"`, or for a saved module the one that it holds.
     """
 
-    def __init__(self, stages: Stages | SavedStages) -> None:
+    def __init__(self, stages: Stages | SavedStages, recorded_on: Target | None = None) -> None:
         self._stages = stages
-        self._whole = functools.cache(Graph)
+        self._recorded_on = recorded_on
+        """For a module that came from a profiler's trace, the platform that it ran on."""
+        self._whole_graph = functools.cache(Graph)
 
     @property
     def held(self) -> tuple[str, ...]:
@@ -74,7 +78,7 @@ class Program:
         constants: bool = False,
         shardings: bool = False,
     ) -> str:
-        """A listing for doctests: no colour, addresses or absolute paths, and the same in every process.
+        """Returns a listing for doctests: no colour, addresses or absolute paths, and the same in every process.
 
         Args:
             stage: Which stage to list.
@@ -98,8 +102,8 @@ class Program:
         return self._stages.text(stage, TextOptions(source, compact, constants, shardings))
 
     def graph(self, stage: Stage | None = None) -> Graph:
-        """Every operation of a stage, with all nested bodies."""
-        return self._whole(self._stages.graph(stage))
+        """Returns the graph of every operation of a stage, with all nested bodies."""
+        return self._whole_graph(self._stages.graph(stage))
 
     @without_full_collections()
     def draw(
@@ -111,7 +115,7 @@ class Program:
         color: Color | None = None,
         against: Program | None = None,
     ) -> Picture:
-        """A picture of a stage, folded by your functions, modules, scopes and loops until it fits.
+        """Draws a stage, folded by your functions, modules, scopes and loops until it fits.
 
         Args:
             stage: Which stage to draw.
@@ -131,30 +135,31 @@ class Program:
             'iterate.svg'
         """
         budget, stages = checked_budget(max_nodes), self._stages
-        if isinstance(stages, SavedStages) and stages.dot_text and (stage, focus, color, against) == (None,) * 4:
+        has_options = any(option is not None for option in (stage, focus, color, against))
+        if isinstance(stages, SavedStages) and stages.dot_text and not has_options:
             return Picture(stages.dot_text, stages.name, first_line=stages.first_line)
-        graph, marks = self._stages.graph(stage), None
+        graph, edits = stages.graph(stage), None
         if against is None:
             shading = None if color is None else shading_for(color, graph, self._platform)
             folder = Folder(cells_of(graph), focus_name(focus), shading)
         elif color is not None or stage not in (None, "jaxpr"):
             raise ValueError("against= colours the 'jaxpr' stage by its edits, so it takes no other stage or color=.")
         else:
-            marks = EditMarks(_traced(against, "against="), _traced(self, "against=")).marks
-            folder = Folder(cells_of(graph), focus_name(focus), ByEdit(marks), marks)
-        is_compiled = (stage or (stages.stages[0] if isinstance(stages, SavedStages) else "")) == "optimized"
-        return self._picture(graph, folder, budget, is_compiled=is_compiled, color=color, edits=marks)
+            edits = EditMarks(_traced(against, "against="), _traced(self, "against=")).marks
+            folder = Folder(cells_of(graph), focus_name(focus), ByEdit(edits), edits)
+        is_compiled = self._is_saved_optimized if stage is None else stage == "optimized"
+        return self._picture(graph, folder, budget, is_compiled=is_compiled, color=color, edits=edits)
 
-    def _picture(self, graph: Region, folder: Folder, budget: int, **more: Any) -> Picture:
+    def _picture(self, graph: Region, folder: Folder, budget: int, **panel_options: Any) -> Picture:
         platform = self._platform
 
         def answers() -> Answers:  # Only the explorer asks, and only it needs the default stage's graph.
-            return answers_of(graph, self._stages.graph(None), self._stages.capture, platform, **more)
+            return answers_of(graph, self._stages.graph(None), self._stages.capture, platform, **panel_options)
 
         return Picture(fitted_page(folder, budget), folder.title, answers)
 
     def summary(self, depth: int | None = None) -> Table[SummaryRow]:
-        """The layers as a tree in call order, with equal ones folded into one row. It needs no weights and no compile.
+        """Lists the layers as a tree in call order, with equal ones in one row. It needs no weights and no compile.
 
         The first row is the total, and work outside any module is named by function. Rows have a `name`, the class
         as `kind`, their `depth`, the number of `repeats`, the `output` type, `parameters`, forward `flops`,
@@ -172,8 +177,9 @@ class Program:
             return summary_table(CallTree(cells_of(graph)), cell_costs(graph, self._platform), capture, depth, times)
 
     def residuals(self, by: By = "line") -> Table[Residual]:
-        """What the forward pass keeps for the backward pass, grouped as in `cost`. These are the arrays of `jax.vjp`.
+        """Lists what the forward pass keeps for the backward pass, grouped as in `cost`.
 
+        These are the arrays of `jax.vjp`, without the zeros that it holds and a jitted gradient never allocates.
         Rows have a `name`, `bytes`, and the type of their `largest` array. Without a backward pass there are none,
         and the table says so.
 
@@ -186,73 +192,72 @@ class Program:
             total         8 kB  100.0%
         """
         check_by(by)
-        return residual_table(saved_arrays(cells_of(_traced(self, "residuals").graph("jaxpr"))), by)
+        return residual_table(cells_of(_traced(self, "residuals").graph("jaxpr")), by)
 
     @without_full_collections()
     def cost(self, by: By = "line") -> Table[CostRow]:
-        """Equations, FLOPs and bytes by your `"line"`, `"function"`, `"module"`, or by `"primitive"`.
+        """Counts equations, FLOPs and bytes by your `"line"`, `"function"`, `"module"`, or by `"primitive"`.
 
         Rows have a `name`, `equations`, `flops`, `bytes` and `exact`, and every grouping has the same total. Scans
         count every trip. `exact` is false for a while loop, a cond, or a primitive that has no rule.
 
         Examples:
             >>> jl.trace(lambda a: jnp.tanh(a @ a), jnp.eye(10)).cost(by="primitive")
-            name         equations  flops  bytes  exact
-            dot_general          1  2,000  1,200  True
-            tanh                 1    100    800  True
+            name         equations  FLOPs   share      bytes  exact
+            dot_general          1    2 k   95.2%     1.2 kB  True
+            tanh                 1    100    4.8%  800 bytes  True
+            total                2  2.1 k  100.0%       2 kB
         """
         check_by(by)
-        return cost_table(cell_costs(self._stages.graph(None), self._platform), by)
+        table = cost_table(cell_costs(self._stages.graph(None), self._platform), by)
+        return table._with_notes(self._target_notes()) if self._is_saved_optimized else table
 
-    @overload
-    def memory(self, by: By = "line", *, detail: Literal[False] = False) -> Table[MemoryRow]: ...
-    @overload
-    def memory(self, by: By = "line", *, detail: Literal[True]) -> Table[DetailedMemoryRow]: ...
-    def memory(self, by: By = "line", *, detail: bool = False) -> Table[Any]:
-        """What takes one device's memory at the peak of the compiled program, grouped as in `cost`. It compiles.
+    def memory(self, by: By = "line", *, detail: bool = False) -> Table[MemoryRow]:
+        """Lists what takes one device's memory at the peak of the compiled program, grouped as in `cost`. It compiles.
 
-        Rows have a `name` and `bytes`, from XLA's buffer assignment. Without one, as for HLO text, they are estimates.
-        `(arguments)` and `(outputs)` are rows of their own, and an output that is written over a donated argument is
-        not counted again. What a scan stacks is charged to the operation that computes each slice.
+        Rows have a `name`, `bytes`, and the type of their `largest` array. They come from XLA's buffer assignment.
+        Without one, as for HLO text, they are an estimate, and the table says so. `(arguments)` and `(outputs)` are
+        rows of their own, and an output that is written over a donated argument is not counted again. What a scan
+        stacks is charged to the operation that computes each slice.
 
         Args:
             by: The grouping.
-            detail: Split the arguments by name, and add each row's `largest` array.
+            detail: Split the arguments by name.
 
         Examples:
             >>> jl.trace(lambda w, x: x @ w, jnp.ones((8, 2)), jnp.ones((100, 8))).memory(detail=True)[0]
-            DetailedMemoryRow(name='(arguments) x', bytes=3200, largest='f32[100,8]')
+            MemoryRow(name='(arguments) x', bytes=3200, largest='f32[100,8]')
         """
         check_by(by)
         with room_to_nest():
-            return memory_table(self._stages.optimized(), by, detail)
+            table = memory_table(self._stages.optimized(), by, detail)
+        return table._with_notes(self._target_notes())
 
     def kernels(self) -> Table[Kernel]:
-        """Each fusion, library call or lone operation of the optimized program. It compiles.
+        """Lists each fusion, library call or lone operation of the optimized program. It compiles.
 
         Rows have a `name`, the `ops` and `lines` that went into it, and the `bytes` that one run reads and writes.
         """
-        return kernel_table(self._stages.optimized().graph, self._platform)
+        table = kernel_table(self._stages.optimized().graph, self._platform)
+        return table._with_notes(self._target_notes())
 
-    @overload
-    def collectives(self, detail: Literal[False] = False) -> Table[Collective]: ...
-    @overload
-    def collectives(self, detail: Literal[True]) -> Table[DetailedCollective]: ...
-    def collectives(self, detail: bool = False) -> Table[Any]:
-        """Each exchange between devices in the optimized program, whether you or XLA put it there. It compiles.
+    def collectives(self, detail: bool = False) -> Table[Collective]:
+        """Lists each exchange between devices in the optimized program, whether you or XLA put it there. It compiles.
 
-        Rows have an `op`, your mesh `axes`, the `bytes` of one run's result on one device, and a `line`.
+        Rows have an `op`, your mesh `axes`, the `bytes` and `type` of one run's result on one device, a `line` and a
+        `module`, and whether it is in the `backward` pass. `runs` is how many one call makes, or None in a loop of
+        unknown length. The largest result comes first.
 
         Args:
-            detail: Add how many `runs` one call makes, which is None in a loop of unknown length, the `module`,
-                whether it is in the `backward` pass, and the result's `type`. Rows are then in order of traffic.
+            detail: Print the `type`, `module` and `backward` too, and order the rows by `bytes` times `runs`.
         """
         optimized = self._stages.optimized()
-        return (detailed_collective_table if detail else collective_table)(optimized.graph, optimized.meshes)
+        table = collective_table(optimized.graph, optimized.meshes, detail)
+        return table._with_notes(self._target_notes())
 
     @without_full_collections()
     def lint(self, *, max_constant_bytes: float = MAX_CONSTANT_BYTES) -> Table[Finding]:
-        """Mistakes that cost time or memory. Rows have a `rule`, a `line`, and a `message` with the remedy.
+        """Finds mistakes that cost time or memory. Rows have a `rule`, a `line`, and a `message` with the remedy.
 
         The rules are `unrolled-loop`, `callback-in-loop`, `large-constant`, `upcast`, `unused-argument`,
         `missed-donation`, `outer-broadcast` and `reused-key`.
@@ -268,7 +273,7 @@ class Program:
 
     @without_full_collections()
     def fingerprint(self) -> str:
-        """Text that is equal for equal computations, in every process that has the same version of JAX.
+        """Returns text that is equal for equal computations, in every process that has the same version of JAX.
 
         It sees operations, wiring, types, parameters, nested bodies, the order of effects, the values of constants,
         and callbacks and custom derivative rules. It ignores names, source positions, scopes, `jit` boundaries and
@@ -282,7 +287,7 @@ class Program:
 
     @without_full_collections()
     def diff(self, other: Program) -> Table[Edit]:
-        """The edits that turn this program into `other`. It is empty exactly if their fingerprints are equal.
+        """Lists the edits that turn this program into `other`. There are none exactly if their fingerprints are equal.
 
         Rows are in the program's order, and have a `kind` (`"added"`, `"removed"` or `"changed"`), an `op`, a `line`
         and a `detail`.
@@ -298,8 +303,22 @@ class Program:
     def _platform(self) -> str:
         return self._stages.platform or jax.default_backend()
 
+    @property
+    def _is_saved_optimized(self) -> bool:
+        """Whether the default stage is a compiled program."""
+        return isinstance(self._stages, SavedStages) and "optimized" in self._stages.stages
+
+    def _target_notes(self) -> list[str]:
+        """Returns the notes that say what the optimized stage was compiled for."""
+        stages = self._stages
+        with room_to_nest():
+            if isinstance(stages, SavedStages):
+                return target_notes(self._recorded_on, stages.graph(None), stages.graph(None))
+            target = target_of_device(device_of(stages.compiled()))
+            return target_notes(target, stages.graph("optimized"), stages.graph("jaxpr"))
+
     def for_platform(self, name: Platform) -> Program:
-        """The same call, lowered for `"cpu"`, `"cuda"`, `"rocm"` or `"tpu"`.
+        """Returns the same call, lowered for `"cpu"`, `"cuda"`, `"rocm"` or `"tpu"`.
 
         Only the `"optimized"` stage, and programs that call back into Python, need the hardware.
 
@@ -310,7 +329,7 @@ class Program:
         return Program(self._stages.for_platform(name))
 
     def including(self, *packages: str) -> Program:
-        """The same program, in which these installed packages count as your code. Nothing is traced again.
+        """Returns the same program, in which these installed packages count as your code. Nothing is traced again.
 
         Their lines and functions get rows, boxes and findings of their own. The package that defines the traced
         function counts already, unless it is a toolkit such as Equinox, Flax or Optax.
@@ -324,7 +343,7 @@ class Program:
             >>> jl.trace(lambda x: layer(x), jnp.ones(3)).including("equinox").cost(by="function")[0].name
             'Linear.__call__'
         """
-        return Program(self._stages.including(packages))
+        return Program(self._stages.including(packages), self._recorded_on)
 
     def _repr_mimebundle_(self, include: Any = None, exclude: Any = None) -> dict[str, str]:
         return {**self.draw()._repr_mimebundle_(), "text/plain": repr(self)}
@@ -335,6 +354,7 @@ class Program:
 
 
 def _traced(program: object, job: str) -> Stages:
+    """Returns the stages of a traced program, and refuses anything else with an error that names `job`."""
     if not isinstance(program, Program):
         raise TypeError(f"{job} takes a Program, not a {type(program).__name__}. Make one with `trace(fun, *args)`.")
     if isinstance(program._stages, SavedStages):
@@ -390,5 +410,5 @@ def load_hlo(path: str | os.PathLike[str]) -> Program:
 
 
 def show(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Picture:
-    """A picture of `fun(*args, **kwargs)`. The same as `trace(...).draw()`."""
+    """Draws `fun(*args, **kwargs)`. It is the same as `trace(...).draw()`."""
     return trace(fun, *args, **kwargs).draw()

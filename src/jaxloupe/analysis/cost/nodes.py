@@ -11,6 +11,9 @@ from jaxloupe.core.array_type import NO_DATA, ArrayType, bytes_of
 from jaxloupe.core.graph import Node, Port, Region, regions
 from jaxloupe.stages.hlo.exported import exported_graph
 
+_BRANCH_DOUBT = frozenset(["a cond counts its most expensive branch"])
+_SYMBOLIC_DOUBT = frozenset(["a symbolic length counts as 1"])
+
 
 class Cost(NamedTuple):
     flops: int = 0
@@ -19,111 +22,142 @@ class Cost(NamedTuple):
     """Why the figures are not exact."""
 
     def times(self, runs: int, doubts: frozenset[str] = frozenset()) -> Cost:
-        return self if runs == 1 and not doubts else Cost(self.flops * runs, self.bytes * runs, self.doubts | doubts)
+        """Returns the cost of this many runs. `doubts` say why that number is a guess."""
+        if runs == 1 and not doubts:
+            return self
+        return Cost(self.flops * runs, self.bytes * runs, self.doubts | doubts)
 
 
 FREE = Cost()
 
 
 def total(costs: list[Cost]) -> Cost:
-    return Cost(sum(c.flops for c in costs), sum(c.bytes for c in costs), frozenset().union(*(c.doubts for c in costs)))
+    doubts = frozenset().union(*(cost.doubts for cost in costs))
+    return Cost(sum(cost.flops for cost in costs), sum(cost.bytes for cost in costs), doubts)
 
 
 class Runs(NamedTuple):
+    """How often each body of a node runs, when the node runs once."""
+
     counts: list[int]
     doubts: frozenset[str] = frozenset()
 
 
-_DEAREST = frozenset(["a cond counts its dearest branch"])
-_SYMBOLIC = frozenset(["a symbolic length counts as 1"])
-
-
 class NodeCosts:
+    """The cost of one run of each operation in a graph."""
+
     def __init__(self, main: Region, platform: str) -> None:
-        self._platform = platform
-        self._platforms = {"cuda", "rocm"} if platform == "gpu" else {platform}
-        self.own: dict[Node, Cost] = {}
+        self.exclusive: dict[Node, Cost] = {}
+        """Each operation's cost without that of its bodies."""
         self.runs: dict[Node, Runs] = {}
-        self._totals: dict[Region, Cost] = {}
-        self._simple: dict[tuple[object, ...], Cost] = {}
-        for region in reversed(regions(main)):
+        self._platform = platform
+        self._lowering_platforms = {"cuda", "rocm"} if platform == "gpu" else {platform}
+        self._region_costs: dict[Region, Cost] = {}
+        self._elementwise_cache: dict[tuple[object, ...], Cost] = {}
+        for region in reversed(regions(main)):  # Bodies come before their callers.
             operations = [node for node in region.nodes if node.kind == "operation"]
             for node in operations:
-                self._add(node, region)
-            self._totals[region] = total([self.with_bodies(node) for node in operations])
-        self.total = self._totals[main]
+                if node.bodies:
+                    self.runs[node] = self._runs_of_bodies(node)
+                self.exclusive[node] = self._exclusive_cost(node, region)
+            self._region_costs[region] = total([self.with_bodies(node) for node in operations])
+        self.total = self._region_costs[main]
 
     def with_bodies(self, node: Node) -> Cost:
         if not node.bodies:
-            return self.own[node]
+            return self.exclusive[node]
         counts, doubts = self.runs[node]
-        inside = total([self._totals[b.region].times(n, doubts) for b, n in zip(node.bodies, counts, strict=True)])
-        return total([self.own[node], inside._replace(bytes=0) if node.op == "fusion" else inside])
+        body_costs = []
+        for body, count in zip(node.bodies, counts, strict=True):
+            body_costs.append(self._region_costs[body.region].times(count, doubts))
+        inside = total(body_costs)
+        if node.op == "fusion":  # Values inside a fusion stay in registers.
+            inside = inside._replace(bytes=0)
+        return total([self.exclusive[node], inside])
 
-    def _add(self, node: Node, region: Region) -> None:
-        if node.bodies and node.primitive not in RULES:
-            runs = self.runs[node] = self._runs(node)
-            if node.op != "custom-call":
-                self.own[node] = Cost(0, _fusion_bytes(node) if node.op == "fusion" else 0, runs.doubts)
-                return
-        elif node.bodies:  # A reducer, which the rule accounts for.
-            self.runs[node] = Runs([0] * len(node.bodies))
-        elif node.primitive == "call_exported" and (called := exported_graph(node.params["exported"])):
-            self.own[node] = NodeCosts(called, self._platform).total
-            return
-        body = self._totals[node.bodies[0].region] if node.bodies else FREE
-        inputs = [types[0] if (types := region.type_of(operand)) else NO_DATA for operand in node.operands]
-        if node.op not in traits.ONE_STEP_EACH:
-            self.own[node] = self._by_rule(node, inputs, body)
-            return
-        key = node.op, *map(id, inputs), *map(id, node.types)  # These have no parameters that count, and repeat.
-        if key not in self._simple:
-            self._simple[key] = self._by_rule(node, inputs, body)
-        self.own[node] = self._simple[key]
-
-    def _by_rule(self, node: Node, inputs: list[ArrayType], body: Cost) -> Cost:
-        op = Op(node.primitive, inputs, node.written, node.params, body.flops)
-        rule = RULES.get(node.primitive, NO_RULE)
-        try:
-            flops, traffic, doubt = round(rule.flops(op)), round(rule.bytes(op)), rule.doubt and rule.doubt(op)
-        except Exception:  # Another version or library has other operands or parameters under this name.
-            rule, flops, traffic = NO_RULE, 0, round(NO_RULE.bytes(op))
-        if rule is NO_RULE:
-            doubt = f"{node.name or node.op} has no rule for FLOPs"
-        doubts = body.doubts | {doubt} if doubt else body.doubts
-        if node.has_symbolic_params or any(own.is_symbolic for own in (*inputs, *op.outputs)):
-            doubts |= _SYMBOLIC
-        return Cost(flops, traffic, doubts)
-
-    def _runs(self, node: Node) -> Runs:
+    def _runs_of_bodies(self, node: Node) -> Runs:
         bodies = node.bodies
+        if node.primitive in RULES:  # The body is a reducer, which the rule accounts for.
+            return Runs([0] * len(bodies))
         if node.op not in traits.BRANCHES:
             return Runs([body.runs for body in bodies], frozenset(body.doubt for body in bodies if body.doubt))
         for number, body in enumerate(bodies):
-            if body.platforms is not None and (not body.platforms or self._platforms & body.platforms):
-                return Runs([int(i == number) for i in range(len(bodies))])
-        return dearest([self._totals[body.region] for body in bodies])
+            if body.platforms is not None and (not body.platforms or self._lowering_platforms & body.platforms):
+                return Runs(_one_hot(number, len(bodies)))
+        return most_expensive_branch([self._region_costs[body.region] for body in bodies])
+
+    def _exclusive_cost(self, node: Node, region: Region) -> Cost:
+        if node.bodies and node.primitive not in RULES and node.op != "custom-call":
+            traffic = _fusion_bytes(node) if node.op == "fusion" else 0
+            return Cost(0, traffic, self.runs[node].doubts)
+        if node.primitive == "call_exported" and not node.bodies:
+            called = exported_graph(node.params["exported"])
+            if called is not None:
+                return NodeCosts(called, self._platform).total
+
+        reducer = self._region_costs[node.bodies[0].region] if node.bodies else FREE
+        inputs = [types[0] if types else NO_DATA for types in map(region.type_of, node.operands)]
+        if node.op not in traits.ONE_STEP_EACH:
+            return _cost_by_rule(node, inputs, reducer)
+        # These are most of a program, and their cost depends on their types alone.
+        key = node.op, *map(id, inputs), *map(id, node.types)
+        if key not in self._elementwise_cache:
+            self._elementwise_cache[key] = _cost_by_rule(node, inputs, reducer)
+        return self._elementwise_cache[key]
 
 
-def dearest(branches: list[Cost]) -> Runs:
-    costs = [cost[:2] for cost in branches]
-    return Runs([int(i == costs.index(max(costs))) for i in range(len(costs))], _DEAREST)
+def _cost_by_rule(node: Node, inputs: list[ArrayType], reducer: Cost) -> Cost:
+    op = Op(node.primitive, inputs, node.written, node.params, reducer.flops)
+    rule = RULES.get(node.primitive, NO_RULE)
+    try:
+        flops, traffic = round(rule.flops(op)), round(rule.bytes(op))
+        doubt = rule.doubt(op) if rule.doubt else ""
+    except Exception:  # Another version or library has other operands or parameters under this name.
+        rule, flops, traffic = NO_RULE, 0, round(NO_RULE.bytes(op))
+    if rule is NO_RULE:
+        doubt = f"{node.name or node.op} has no rule for FLOPs"
+    doubts = reducer.doubts | {doubt} if doubt else reducer.doubts
+    if node.has_symbolic_params or any(array.is_symbolic for array in (*inputs, *op.outputs)):
+        doubts |= _SYMBOLIC_DOUBT
+    return Cost(flops, traffic, doubts)
+
+
+def most_expensive_branch(branches: list[Cost]) -> Runs:
+    """Returns one run of the branch that has the most FLOPs, and none of the others."""
+    chosen = max(range(len(branches)), key=lambda number: (branches[number].flops, branches[number].bytes))
+    return Runs(_one_hot(chosen, len(branches)), _BRANCH_DOUBT)
+
+
+def _one_hot(position: int, length: int) -> list[int]:
+    return [int(number == position) for number in range(length)]
 
 
 def _fusion_bytes(fusion: Node) -> int:
-    """What it reads and writes. Of an operand that it slices, or updates in place, that is only a part."""
-    region = fusion.bodies[0].region
-    read = dict.fromkeys(region.inputs, 0)
-    for node in region.nodes:
+    return _bytes_read(fusion.bodies[0].region) + _bytes_written(fusion)
+
+
+def _bytes_read(fused: Region) -> int:
+    """Of an operand that a fusion slices, only the slices count. One that it updates in place is not read."""
+    read = dict.fromkeys(fused.inputs, 0)
+    for node in fused.nodes:
         for position, operand in enumerate(node.operands):
-            if isinstance(operand, Port) and operand.node in read:
-                if position or node.op not in (*traits.SLICES, "dynamic-update-slice"):
-                    read[operand.node] += bytes_of(region.type_of(operand))
-                elif node.op in traits.SLICES:
-                    read[operand.node] += bytes_of(node.types)
-    written: list[ArrayType] = []
-    for part, (own, place) in enumerate(zip(fusion.types, fusion.places, strict=True)):
-        maker = region.nodes[region.maker_of(region.results[0], part).node]
-        if place.kind != "scratch":
-            written += region.type_of(maker.operands[1]) if maker.op == "dynamic-update-slice" else [own]
-    return bytes_of(written) + sum(min(count, bytes_of(region.nodes[i].types)) for i, count in read.items())
+            if not isinstance(operand, Port) or operand.node not in read:
+                continue
+            if position == 0 and node.op in traits.SLICES:
+                read[operand.node] += bytes_of(node.types)
+            elif position > 0 or node.op != "dynamic-update-slice":
+                read[operand.node] += bytes_of(fused.type_of(operand))
+    # An operand that several operations use is read once.
+    return sum(min(count, bytes_of(fused.nodes[index].types)) for index, count in read.items())
+
+
+def _bytes_written(fusion: Node) -> int:
+    """Of a result that a fusion updates in place, only the update counts."""
+    fused = fusion.bodies[0].region
+    written = 0
+    for part, (array, place) in enumerate(zip(fusion.types, fusion.places, strict=True)):
+        if place.kind == "scratch":
+            continue
+        maker = fused.nodes[fused.maker_of(fused.results[0], part).node]
+        written += bytes_of(fused.type_of(maker.operands[1])) if maker.op == "dynamic-update-slice" else array.bytes
+    return written

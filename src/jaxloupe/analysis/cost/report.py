@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from typing import ClassVar
 
 from jaxloupe.analysis.cost.folded import folded_cells
-from jaxloupe.analysis.cost.nodes import FREE, Cost, NodeCosts, Runs, dearest, total
+from jaxloupe.analysis.cost.nodes import FREE, Cost, NodeCosts, Runs, most_expensive_branch, total
 from jaxloupe.analysis.liveness import live_cells
 from jaxloupe.core import traits
 from jaxloupe.core.cells import Cell, cells_of, last_operation
 from jaxloupe.core.columns import Look, TableColumn
-from jaxloupe.core.figures import By, Figures, cells_by, with_borrowed_origins_noted
+from jaxloupe.core.figures import By, Figures, borrowed_origin_notes, cells_by
 from jaxloupe.core.graph import Region
 from jaxloupe.core.table import Table
 from jaxloupe.core.units import bytes_text, count_text
@@ -33,59 +32,29 @@ class CostRow:
             TableColumn("FLOPs", count_text, "flops", sums=True, has_share=True),
             TableColumn("bytes", bytes_text, sums=True, has_bar=True),
             TableColumn("exact"),
-        ],
-        prints_fields=True,
+        ]
     )
 
 
-def cell_costs(graph: Region, platform: str) -> dict[Cell, Cost]:
-    """For each operation, without what is inside it, over all the times that it runs."""
-    cells, nodes = cells_of(graph), NodeCosts(graph, platform)
-    is_jaxpr = any(cell.count and not cell.node.instruction for cell in cells.top)
-    live = live_cells(cells) - folded_cells(cells) if is_jaxpr else set(cells.all)
+def cost_table(costs: dict[Cell, Cost], by: By) -> Table[CostRow]:
+    rows = []
+    doubts: set[str] = set()
+    for name, cells in cells_by(by, costs).items():
+        cost = total([costs[cell] for cell in cells])
+        equations = sum(cell.count for cell in cells)
+        rows.append(CostRow(name, equations, cost.flops, cost.bytes, exact=not cost.doubts))
+        doubts |= cost.doubts
+    rows.sort(key=lambda row: (-row.flops, -row.bytes, -row.equations, row.name))
 
-    @functools.cache
-    def runs_of(cell: Cell) -> Runs:
-        """Which branch is dearest depends on which results of this call are read."""
-        runs = nodes.runs[cell.node]
-        is_choice = is_jaxpr and cell.node.op in traits.BRANCHES and runs.doubts
-        return dearest(list(map(live_cost, cell.bodies))) if is_choice else runs
-
-    def live_cost(body: list[Cell]) -> Cost:
-        parts = []
-        for cell in body:
-            if cell.count and cell in live:
-                parts.append(nodes.own[cell.node] if cell.bodies else nodes.with_bodies(cell.node))
-                parts += map(Cost.times, map(live_cost, cell.bodies), runs_of(cell).counts) if cell.bodies else ()
-        return total(parts)
-
-    costs: dict[Cell, Cost] = {}
-    pending = [(cells.top, 1, frozenset[str](), False)]
-    while pending:
-        body, runs, doubts, is_fused = pending.pop()
-        for cell in body:
-            if not cell.count:
-                continue
-            node = cell.node
-            cost = nodes.own[node] if cell.bodies else nodes.with_bodies(node)
-            if is_fused:
-                cost = cost._replace(bytes=0)
-            own_runs = runs if cell in live else 0
-            costs[cell] = (cost if own_runs else FREE).times(own_runs, doubts)
-            if cell.bodies:
-                counts, inner_doubts = runs_of(cell)
-                within = doubts | inner_doubts if own_runs else doubts
-                pairs = zip(cell.bodies, counts, strict=True)
-                fuses = is_fused or node.op == "fusion"
-                pending += [(inside, own_runs * count, within, fuses) for inside, count in pairs]
-    # An open fusion is only a frame in a picture, so its traffic goes to the operation that writes its result.
-    for cell in costs:
-        if cell.node.op == "fusion" and (last := last_operation(cell)) is not cell:
-            costs[last], costs[cell] = costs[last]._replace(bytes=costs[cell].bytes), costs[cell]._replace(bytes=0)
-    return costs
+    notes = [f"Not exact: {'; '.join(sorted(doubts))}."] if doubts else []
+    if by != "primitive":
+        notes += borrowed_origin_notes(costs)
+    return Table(CostRow, rows, note="\n".join(notes))
 
 
 def cost_figures(costs: dict[Cell, Cost]) -> dict[str, Figures]:
+    """Returns the figures for `draw(color="flops")` and `draw(color="bytes")`."""
+
     def doubts(cell: Cell) -> frozenset[str]:
         return costs.get(cell, FREE).doubts
 
@@ -95,12 +64,74 @@ def cost_figures(costs: dict[Cell, Cost]) -> dict[str, Figures]:
     }
 
 
-def cost_table(costs: dict[Cell, Cost], by: By) -> Table[CostRow]:
-    rows, doubts = [], set[str]()
-    for name, cells in cells_by(by, costs).items():
-        cost = total([costs[cell] for cell in cells])
-        rows.append(CostRow(name, sum(cell.count for cell in cells), cost.flops, cost.bytes, not cost.doubts))
-        doubts |= cost.doubts
-    rows.sort(key=lambda row: (-row.flops, -row.bytes, -row.equations, row.name))
-    table = Table(CostRow, rows, note=f"Not exact: {'; '.join(sorted(doubts))}." if doubts else "")
-    return table if by == "primitive" else with_borrowed_origins_noted(table, costs)
+def cell_costs(graph: Region, platform: str) -> dict[Cell, Cost]:
+    """Returns the cost of each operation over all the times that it runs, without the cells inside it."""
+    costs = _CellCosts(graph, platform).of_all_cells()
+    # An open fusion is only a frame in a picture, so its traffic goes to the operation that writes its result.
+    for cell in costs:
+        if cell.node.op != "fusion":
+            continue
+        last = last_operation(cell)
+        if last is not cell:
+            costs[last] = costs[last]._replace(bytes=costs[cell].bytes)
+            costs[cell] = costs[cell]._replace(bytes=0)
+    return costs
+
+
+class _CellCosts:
+    """Multiplies the cost of each node by how often it runs at each place that calls reach it."""
+
+    def __init__(self, graph: Region, platform: str) -> None:
+        self._cells = cells = cells_of(graph)
+        self._nodes = NodeCosts(graph, platform)
+        # Lowering drops dead and trivial equations. In HLO it has done so already.
+        self._is_jaxpr = any(cell.count and not cell.node.instruction for cell in cells.top)
+        self._live = live_cells(cells) - folded_cells(cells) if self._is_jaxpr else set(cells.all)
+        self._chosen_branches: dict[Cell, Runs] = {}
+
+    def of_all_cells(self) -> dict[Cell, Cost]:
+        costs: dict[Cell, Cost] = {}
+        no_doubts: frozenset[str] = frozenset()
+        pending = [(self._cells.top, 1, no_doubts, False)]
+        while pending:
+            body, body_runs, doubts, is_fused = pending.pop()
+            for cell in body:
+                if not cell.count:
+                    continue
+                runs = body_runs if cell in self._live else 0
+                cost = self._cost_of_one_run(cell) if runs else FREE
+                if is_fused:  # Values inside a fusion stay in registers.
+                    cost = cost._replace(bytes=0)
+                costs[cell] = cost.times(runs, doubts)
+                if not cell.bodies:
+                    continue
+                inner = self._runs_of_bodies(cell)
+                inner_doubts = doubts | inner.doubts if runs else doubts
+                for inner_body, count in zip(cell.bodies, inner.counts, strict=True):
+                    pending.append((inner_body, runs * count, inner_doubts, is_fused or cell.node.op == "fusion"))
+        return costs
+
+    def _cost_of_one_run(self, cell: Cell) -> Cost:
+        """A cell whose bodies have no cells of their own stands for all that is in them."""
+        return self._nodes.exclusive[cell.node] if cell.bodies else self._nodes.with_bodies(cell.node)
+
+    def _runs_of_bodies(self, cell: Cell) -> Runs:
+        runs = self._nodes.runs[cell.node]
+        is_chosen_by_data = cell.node.op in traits.BRANCHES and runs.doubts
+        if not (self._is_jaxpr and is_chosen_by_data):
+            return runs
+        # Which branch is the most expensive depends on which results of this call are read.
+        if cell not in self._chosen_branches:
+            self._chosen_branches[cell] = most_expensive_branch([self._live_cost(body) for body in cell.bodies])
+        return self._chosen_branches[cell]
+
+    def _live_cost(self, body: list[Cell]) -> Cost:
+        parts = []
+        for cell in body:
+            if not cell.count or cell not in self._live:
+                continue
+            parts.append(self._cost_of_one_run(cell))
+            if cell.bodies:
+                for inner_body, count in zip(cell.bodies, self._runs_of_bodies(cell).counts, strict=True):
+                    parts.append(self._live_cost(inner_body).times(count))
+        return total(parts)

@@ -1,82 +1,98 @@
-"""The peak of a module that comes without a buffer assignment, by doing as XLA's allocator would."""
+"""The peak of a module that comes without a buffer assignment, estimated by doing as XLA's allocator would."""
 
 from __future__ import annotations
 
 import bisect
 import dataclasses
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
-from jaxloupe.analysis.memory.buffers import Buffer, Lifetimes, Peak, buffers_in, size_of, sizes_over_time
+from jaxloupe.analysis.memory.buffers import Buffer, Peak, argument_buffers, buffers_in, size_of, sizes_over_time
+from jaxloupe.analysis.memory.lifetimes import Lifetimes
 from jaxloupe.core import traits
 from jaxloupe.core.cells import Cell, cells_of
 from jaxloupe.core.graph import Region
 
 
 @dataclasses.dataclass
-class _Room:
-    """An output's memory. The bits of `busy` are the times at which it holds something."""
-
+class _OutputBuffer:
     bytes: int
     busy: int
+    """A bit mask of the times at which it holds something."""
 
 
 def estimated_peak(main: Region, donations: Mapping[int, int]) -> Peak:
+    """`donations` has the number of the parameter that each donated result is written over."""
     cells = cells_of(main).top
-    lives = Lifetimes(main, cells)
-    arguments = [(main.nodes[i].name, buffer) for i in main.inputs for buffer in buffers_in(lives.values[i])]
-    results = [b for i, value in enumerate(lives.results) if i not in donations for b in buffers_in(value)]
-    outputs = [buffer for buffer in dict.fromkeys(results) if buffer.cell]
-    return Peak(arguments, outputs, _alive_at_peak(main, cells, lives, list(_rooms(main, lives, donations))))
+    lifetimes = Lifetimes(main, cells)
+    fresh_results = [value for position, value in enumerate(lifetimes.results) if position not in donations]
+    outputs = [buffer for buffer in dict.fromkeys(buffers_in(*fresh_results)) if buffer.cell]
+    temporaries = _temporaries_at_peak(main, cells, lifetimes, _output_buffers(main, lifetimes, donations))
+    return Peak(argument_buffers(main, lifetimes.values), outputs, temporaries)
 
 
-def _rooms(main: Region, lives: Lifetimes, donations: Mapping[int, int]) -> Iterator[_Room]:
-    for position, value in enumerate(lives.results):
-        donated = lives.values[main.inputs[donations[position]]] if position in donations else []
-        read = max((_times(0, argument.end) for argument in buffers_in(donated)), default=0)
-        yield from (_Room(b.bytes, read | _times(b.start, b.end)) for b in buffers_in(value) if b.cell)
+def _output_buffers(main: Region, lifetimes: Lifetimes, donations: Mapping[int, int]) -> list[_OutputBuffer]:
+    outputs = []
+    for position, value in enumerate(lifetimes.results):
+        holds_argument = 0
+        if position in donations:
+            donated = lifetimes.values[main.inputs[donations[position]]]
+            for argument in buffers_in(donated):
+                holds_argument |= _time_mask(0, argument.end)
+        for buffer in buffers_in(value):
+            if buffer.cell:
+                outputs.append(_OutputBuffer(buffer.bytes, holds_argument | _time_mask(buffer.start, buffer.end)))
+    return outputs
 
 
-def _alive_at_peak(region: Region, cells: Sequence[Cell], lives: Lifetimes, rooms: list[_Room]) -> list[Buffer]:
-    """Of the temporaries that need room of their own. Parameters and results have room that the caller gave."""
-    returned = set(buffers_in(*lives.results))
-    temporaries = [buffer for buffer in lives.buffers if buffer.cell and buffer not in returned]
-    ends = {buffer: buffer.end for buffer in temporaries}
+def _temporaries_at_peak(
+    region: Region, cells: Sequence[Cell], lifetimes: Lifetimes, outputs: list[_OutputBuffer]
+) -> list[Buffer]:
+    """Returns those that need memory of their own. The caller provides that of parameters and results."""
+    returned = set(buffers_in(*lifetimes.results))
+    ends = {buffer: buffer.end for buffer in lifetimes.buffers if buffer.cell and buffer not in returned}
     for time in range(len(region.nodes)):
-        if (reused := lives.reusable_operand(time)) in ends:
+        reused = lifetimes.reusable_operand(time)
+        if reused in ends:
             ends[reused] = time - 1
-
-    for buffer in _lodgers(ends, rooms):
+    for buffer in _temporaries_in_output_buffers(ends, outputs):
         del ends[buffer]
 
+    cell_of = {cell.node: cell for cell in cells}
+    in_bodies: dict[int, list[Buffer]] = {}
+    for time, node in enumerate(region.nodes):
+        if node.op in traits.RUN_KERNELS and not node.params.get("on_host"):
+            in_bodies[time] = _peak_of_bodies(cell_of[node])
+
     sizes = sizes_over_time(ends, len(region.nodes) - 1)
-
-    by_node = {cell.node: cell for cell in cells}
-    callers = ((time, node) for time, node in enumerate(region.nodes) if node.op in traits.RUN_KERNELS)
-    inside = {time: _inner_peak(by_node[node]) for time, node in callers if not node.params.get("on_host")}
-    peak = max(range(len(sizes)), key=lambda time: sizes[time] + size_of(inside.get(time, ())))
-    return [*(buffer for buffer, end in ends.items() if buffer.start <= peak <= end), *inside.get(peak, ())]
+    peak_time = max(range(len(sizes)), key=lambda time: sizes[time] + size_of(in_bodies.get(time, ())))
+    alive = [buffer for buffer, end in ends.items() if buffer.start <= peak_time <= end]
+    return alive + in_bodies.get(peak_time, [])
 
 
-def _lodgers(ends: Mapping[Buffer, int], rooms: list[_Room]) -> list[Buffer]:
-    """The temporaries that XLA keeps where an output will be: the largest first, each in the smallest idle room."""
-    rooms = sorted(rooms, key=lambda room: room.bytes)
-    sizes, lodgers = [room.bytes for room in rooms], []
+def _temporaries_in_output_buffers(ends: Mapping[Buffer, int], outputs: list[_OutputBuffer]) -> list[Buffer]:
+    """Returns those that XLA keeps where an output will be: the largest first, each in the smallest idle buffer."""
+    outputs = sorted(outputs, key=lambda output: output.bytes)
+    sizes = [output.bytes for output in outputs]
+    placed = []
     for buffer in sorted(ends, key=lambda buffer: -buffer.bytes):
-        times = _times(buffer.start, ends[buffer])
-        for room in itertools.islice(rooms, bisect.bisect_left(sizes, buffer.bytes), None):
-            if not room.busy & times:
-                room.busy |= times
-                lodgers.append(buffer)
+        lifetime = _time_mask(buffer.start, ends[buffer])
+        large_enough = itertools.islice(outputs, bisect.bisect_left(sizes, buffer.bytes), None)
+        for output in large_enough:
+            if not output.busy & lifetime:
+                output.busy |= lifetime
+                placed.append(buffer)
                 break
-    return lodgers
+    return placed
 
 
-def _times(start: int, end: int) -> int:
+def _time_mask(start: int, end: int) -> int:
+    """Returns a number in which the bits from `start` to `end`, inclusive, are set."""
     return (2 << end) - (1 << start) if start <= end else 0
 
 
-def _inner_peak(cell: Cell) -> list[Buffer]:
-    pairs = zip(cell.node.bodies, cell.bodies, strict=False)
-    peaks = (_alive_at_peak(body.region, cells, Lifetimes(body.region, cells), []) for body, cells in pairs)
+def _peak_of_bodies(cell: Cell) -> list[Buffer]:
+    peaks = []
+    for body, cells in zip(cell.node.bodies, cell.bodies, strict=False):
+        peaks.append(_temporaries_at_peak(body.region, cells, Lifetimes(body.region, cells), []))
     return max(peaks, key=size_of, default=[])

@@ -1,14 +1,14 @@
-"""The table of `Profile.time`."""
+"""The table of `Profile.time`, and the figures that shade a picture by time."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import ClassVar, Literal, get_args
 
 from jaxloupe.analysis.cost.nodes import Cost
-from jaxloupe.analysis.timing.placing import on_jaxpr
+from jaxloupe.analysis.timing.placing import seconds_on_jaxpr
 from jaxloupe.analysis.timing.times import Times
 from jaxloupe.core import traits
 from jaxloupe.core.cells import Cell
@@ -20,8 +20,12 @@ from jaxloupe.core.text import check_choice
 from jaxloupe.core.units import bytes_text, count_text, seconds_text, share_text
 
 TimeBy = Literal[By, "kernel"]
-_NOTED_SHARE = 0.1
 UNEXPLAINED = "(outside kernels)"
+_NOTED_DIVIDED_SHARE = 0.1
+
+
+def _per_second(amount: int, seconds: float) -> float | None:
+    return amount / seconds if amount and seconds else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,51 +41,66 @@ class TimeRow:
             TableColumn("name"),
             TableColumn("time", seconds_text, "seconds", sums=True, has_share=True),
             TableColumn("backward", seconds_text, lambda row: row.backward_seconds or None, sums=True),
-            TableColumn(
-                "FLOP/s", count_text, lambda row: row.flops / row.seconds if row.flops and row.seconds else None
-            ),
-            TableColumn(
-                "bytes/s", bytes_text, lambda row: row.bytes / row.seconds if row.bytes and row.seconds else None
-            ),
+            TableColumn("FLOP/s", count_text, lambda row: _per_second(row.flops, row.seconds)),
+            TableColumn("bytes/s", bytes_text, lambda row: _per_second(row.bytes, row.seconds)),
         ]
     )
 
 
 def time_table(times: Times, by: TimeBy) -> Table[TimeRow]:
     check_choice("grouping", by, get_args(TimeBy))
-    spent = times.spent
-    names: dict[str, Callable[[Cell], str]] = {
-        "kernel": lambda cell: spent[cell].kernel,
-        "primitive": lambda cell: _primitive(cell.node),
-    }
+    if by == "kernel":
+        groups = cells_by(lambda cell: times.spent[cell].kernel, times.spent)
+    elif by == "primitive":
+        groups = cells_by(lambda cell: _primitive_name(cell.node), times.spent)
+    else:
+        groups = cells_by(by, times.spent)
     rows = [TimeRow(UNEXPLAINED, times.unexplained, 0.0, 0, 0)]
-    named = cells_by(names.get(by, by), spent)  # type: ignore[arg-type]
-    for name, cells in named.items():
-        seconds, flops, traffic = map(sum, zip(*(spent[cell][:3] for cell in cells), strict=True))
-        backward = sum((spent[cell].seconds for cell in cells if cell.origin.backward), 0.0)
-        rows.append(TimeRow(name, seconds, backward, round(flops), round(traffic)))
+    rows += [_row(name, cells, times) for name, cells in groups.items()]
+    rows.sort(key=lambda row: -row.seconds)
+
+    notes = list(times.notes)
     doubts = sorted(set().union(*times.doubts.values()))
-    notes = [*times.notes, f"FLOPs and bytes are not exact: {'; '.join(doubts)}."] if doubts else times.notes
-    row_counts = Counter(kernel for cells in named.values() for kernel in {spent[cell].kernel for cell in cells})
-    divided = sum(own.seconds for own in spent.values() if row_counts[own.kernel] > 1) / times.seconds
-    if divided > _NOTED_SHARE:
-        notes = [
-            *notes,
-            f"{share_text(divided)} is in kernels that fuse several rows, and is divided among them by FLOPs.",
-        ]
-    return Table(TimeRow, sorted(rows, key=lambda row: -row.seconds), note="\n".join(notes))
+    if doubts:
+        notes.append(f"FLOPs and bytes are not exact: {'; '.join(doubts)}.")
+    divided = _divided_seconds(groups, times) / times.seconds
+    if divided > _NOTED_DIVIDED_SHARE:
+        notes.append(f"{share_text(divided)} is in kernels that fuse several rows, and is divided among them by FLOPs.")
+    return Table(TimeRow, rows, note="\n".join(notes))
 
 
-def _primitive(node: Node) -> str:
-    """What XLA adds around a call or a loop has the name of that, and goes by its own."""
-    if node.op in traits.PRODUCTS:  # It takes the name of a transposition that XLA folds into it.
+def _row(name: str, cells: list[Cell], times: Times) -> TimeRow:
+    parts = [times.spent[cell] for cell in cells]
+    return TimeRow(
+        name,
+        seconds=sum(part.seconds for part in parts),
+        backward_seconds=sum((times.spent[cell].seconds for cell in cells if cell.origin.backward), 0.0),
+        flops=round(sum(part.flops for part in parts)),
+        bytes=round(sum(part.bytes for part in parts)),
+    )
+
+
+def _divided_seconds(groups: Mapping[str, list[Cell]], times: Times) -> float:
+    """Returns the time of the kernels whose operations are in more than one row."""
+    row_counts = Counter[str]()
+    for cells in groups.values():
+        row_counts.update({times.spent[cell].kernel for cell in cells})
+    return sum(part.seconds for part in times.spent.values() if row_counts[part.kernel] > 1)
+
+
+def _primitive_name(node: Node) -> str:
+    """Returns the JAX primitive that an instruction was lowered from, or its HLO name if XLA added it."""
+    if node.op in traits.PRODUCTS:  # Its metadata may be that of a transposition that XLA folded into it.
         return node.primitive
-    is_added = node.lowered_from in traits.PLAIN_CALLS | traits.CONTROL_FLOW | {"", "shard_map"}
-    return node.name or node.op if is_added else node.lowered_from
+    # What XLA adds around a call or a loop has the metadata of that call or loop.
+    if node.lowered_from in traits.PLAIN_CALLS | traits.CONTROL_FLOW | {"", "shard_map"}:
+        return node.name or node.op
+    return node.lowered_from
 
 
 def time_figures(times: Times, jaxpr_costs: Mapping[Cell, Cost] | None) -> Figures:
-    """On the Jaxpr's cells if their costs are given, and otherwise on those of the compiled program."""
+    """Returns the time of the Jaxpr's cells if their costs are given, and otherwise of the compiled program's."""
     seconds = {cell: spent.seconds for cell, spent in times.spent.items()}
-    placed = seconds if jaxpr_costs is None else on_jaxpr(seconds, jaxpr_costs)
-    return Figures("time", placed, lambda cell: placed.get(cell, 0), text=seconds_text)
+    if jaxpr_costs is not None:
+        seconds = seconds_on_jaxpr(seconds, jaxpr_costs)
+    return Figures("time", seconds, lambda cell: seconds.get(cell, 0), text=seconds_text)
