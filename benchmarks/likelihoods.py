@@ -176,6 +176,7 @@ def looped(model, modifiers):
     effects = [modifier() for modifier in modifiers]
     rates = [0] * len(model.observed)
     for s, (nominal, channel) in enumerate(zip(model.nominal, model.channel_of, strict=True)):
-        shifts, scales = zip(*(e for e, own in zip(effects, model.sample_of, strict=True) if own == s), strict=True)
+        sample_effects = [effect for effect, sample in zip(effects, model.sample_of, strict=True) if sample == s]
+        shifts, scales = zip(*sample_effects, strict=True)
         rates[channel] += math.prod(scales, start=nominal + sum(shifts))
     return sum(poisson(*pair).sum() for pair in zip(rates, model.observed, strict=True))

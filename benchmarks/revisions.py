@@ -90,9 +90,11 @@ def main(revision, *wanted):
         for name in names:
             if not wanted or any(part in name for part in wanted):
                 rounds = rounds_of(name, connections)
-                times = [(min if is_by_turns(name) else median)(own) for own in zip(*rounds, strict=True)]
+                summarize = min if is_by_turns(name) else median
+                times = [summarize(version_times) for version_times in zip(*rounds, strict=True)]
                 ratio = times[1] / times[0] if is_by_turns(name) else median(now / then for then, now in rounds)
-                report.row(name, *(f"{own * 1000:,.0f} ms" for own in times), f"{ratio:.2f}", met=ratio <= 1 + NOISE)
+                cells = [f"{seconds * 1000:,.0f} ms" for seconds in times]
+                report.row(name, *cells, f"{ratio:.2f}", met=ratio <= 1 + NOISE)
         for connection in connections:
             connection.send(None)
     return report.exit_status()

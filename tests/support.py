@@ -18,13 +18,13 @@ SVG = "{http://www.w3.org/2000/svg}"
 
 
 def shown(source):
-    """The lines of text that Graphviz draws."""
+    """Returns the lines of text that Graphviz draws."""
     root = ElementTree.fromstring(lay_out(source, "svg"))
     return ["".join(text.itertext()).replace("\xa0", " ") for text in root.iter(f"{SVG}text")]
 
 
 def parsed(source):
-    """Graphviz's own reading of DOT text: its nodes, edges and clusters."""
+    """Returns Graphviz's own reading of DOT text: its nodes, edges and clusters."""
     graph = json.loads(lay_out(source, "dot_json"))
     objects = graph.get("objects", [])
     clusters = objects[: graph["_subgraph_cnt"]]
@@ -32,18 +32,18 @@ def parsed(source):
 
 
 def size_of(source):
-    """Graphviz's count of nodes, and the width and height in points."""
+    """Returns Graphviz's count of nodes, and the width and height in points."""
     rows = [line.split() for line in lay_out(source, "plain").decode().splitlines()]
     return sum(row[:1] == ["node"] for row in rows), 72 * float(rows[0][2]), 72 * float(rows[0][3])
 
 
 def nodes(program, stage="jaxpr"):
-    """Each node once, however often its body is called."""
+    """Returns each node once, however often its body is called."""
     return [node for region in regions(main_region(program.graph(stage))) for node in region.nodes]
 
 
 def executed(program, stage="jaxpr"):
-    """Each node with its full origin, once for each call that reaches it."""
+    """Returns each node with its full origin, once for each call that reaches it."""
     return [(cell.node, cell.origin) for cell in cells_of(main_region(program.graph(stage))).all]
 
 
@@ -52,13 +52,14 @@ def names(program, kind, stage="jaxpr"):
 
 
 def line_with(fun, text):
+    """Returns `file.py:12` for the one line of `fun` that holds `text`."""
     lines, start = inspect.getsourcelines(fun)
     (number,) = [start + i for i, line in enumerate(lines) if text in line]
     return f"{Path(inspect.getsourcefile(fun)).name}:{number}"
 
 
 def python(code, cwd=None, **env):
-    """What `code` prints in a new process."""
+    """Runs `code` in a new process, and returns what it prints."""
     env = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **env}
     command = [sys.executable, "-c", textwrap.dedent(code)]
     done = subprocess.run(command, capture_output=True, text=True, cwd=cwd, env=env, timeout=240)

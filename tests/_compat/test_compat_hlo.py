@@ -36,7 +36,8 @@ def test_donations(module):
 
 def test_the_paths_of_a_nested_tuple():
     text = "HloModule m\nENTRY main {\n ROOT p = ((f32[], ()), token[], (s8[2], s8[3])) parameter(0)\n}"
-    ((parameter,),) = (own.instructions for own in hlo.module_proto(hlo.xla.hlo_module_from_text(text)).computations)
+    (computation,) = hlo.module_proto(hlo.xla.hlo_module_from_text(text)).computations
+    (parameter,) = computation.instructions
     assert hlo.array_paths(parameter.shape) == [(0, 0), (1,), (2, 0), (2, 1)]
 
 

@@ -55,4 +55,6 @@ def test_refs_follow_the_inputs_and_the_outputs():
 
     lowered = lowering.lower(jax.jit(fun).trace(X), lambda jaxpr: jaxpr, None)
     assert lowering.refs(lowered) == (1, [1])
-    assert [own.device_set for own in lowering.shardings(lowering.compile_lowered(lowered))] == [X.devices()] * 4
+    assert [sharding.device_set for sharding in lowering.shardings(lowering.compile_lowered(lowered))] == [
+        X.devices()
+    ] * 4

@@ -96,7 +96,7 @@ def test_casts_and_slices_lead_to_the_original():
         found.extend([stacks.original_of(x.astype("bfloat16")[:2]), stacks.original_of(x + 1)])
 
     (given,) = jaxprs.opened(jax.make_jaxpr(fun)(X)).invars
-    assert [own is given for own in found] == [True, False]
+    assert [value is given for value in found] == [True, False]
 
 
 def test_the_inputs_of_a_shard_map_are_seen(monkeypatch):
@@ -105,7 +105,7 @@ def test_the_inputs_of_a_shard_map_are_seen(monkeypatch):
     monkeypatch.setitem(vars(primitive), "bind", lambda *a, **k: bind(*a, **stacks.with_body_watched(k, seen.extend)))
     mesh = jax.sharding.Mesh(jax.devices()[:3], ("d",))
     eqns(jax.shard_map(jnp.sin, mesh=mesh, in_specs=jax.P("d"), out_specs=jax.P("d")), X)
-    assert [own.shape for own in jax.tree.leaves(seen) if hasattr(own, "shape")] == [(1,)]
+    assert [value.shape for value in jax.tree.leaves(seen) if hasattr(value, "shape")] == [(1,)]
 
 
 def test_whose_stack_a_gather_takes():

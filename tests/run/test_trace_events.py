@@ -40,29 +40,30 @@ def plane(name, lines, kinds=()):
     stat_names, kind_names, text = {}, {}, []
 
     def stats(values):
-        def value(own):
-            if isinstance(own, bytes):
-                return f'bytes_value: "{"".join(f"{chr(92)}{byte:03o}" for byte in own)}"'
-            return f"uint64_value: {own}" if isinstance(own, int) else f"ref_value: {number(stat_names, own)}"
+        def field(value):
+            if isinstance(value, bytes):
+                escaped = "".join(f"\\{byte:03o}" for byte in value)
+                return f'bytes_value: "{escaped}"'
+            return f"uint64_value: {value}" if isinstance(value, int) else f"ref_value: {number(stat_names, value)}"
 
-        return " ".join(f"stats {{metadata_id: {number(stat_names, key)} {value(own)}}}" for key, own in values.items())
+        return " ".join(f"stats {{metadata_id: {number(stat_names, key)} {field(values[key])}}}" for key in values)
 
     def number(known, key):
         return known.setdefault(key, len(known) + 1)
 
     for line, events in lines.items():
-        own = (
+        event_texts = (
             f"events {{metadata_id: {number(kind_names, kind)} offset_ps: {start * 10**6}"
             f" duration_ps: {length * 10**6} {stats(values)}}}"
             for kind, start, length, values in events
         )
-        text.append(f'lines {{name: "{line}" timestamp_ns: 1790000000000000000 {" ".join(own)}}}')
+        text.append(f'lines {{name: "{line}" timestamp_ns: 1790000000000000000 {" ".join(event_texts)}}}')
     for kind, key in kind_names.items():
         long, _, display = kind.partition("|")
         text.append(f'event_metadata {{key: {key} value {{name: "{long}" display_name: "{display}"}}}}')
     for key, kind, values in kinds:
         text.append(f'event_metadata {{key: {key} value {{name: "{kind}" {stats(values)}}}}}')
-    text += [f'stat_metadata {{key: {key} value {{name: "{own}"}}}}' for own, key in stat_names.items()]
+    text += [f'stat_metadata {{key: {key} value {{name: "{stat}"}}}}' for stat, key in stat_names.items()]
     return f'planes {{name: "{name}" {" ".join(text)}}}'
 
 

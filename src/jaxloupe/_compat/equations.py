@@ -120,9 +120,8 @@ def _narrow_integers(attributes: Iterable[tuple[str, Any]]) -> tuple[tuple[str, 
 
     A foreign function sees the width of an integer, and a Python int reaches it as an int64.
     """
-    return tuple(
-        (name, value.dtype) for name, value in attributes if isinstance(value, np.integer) and value.dtype != np.int64
-    )
+    dtypes = [(name, value.dtype) for name, value in attributes if isinstance(value, np.integer)]
+    return tuple((name, dtype) for name, dtype in dtypes if dtype != np.int64)
 
 
 def may_be_code(parameter: object) -> bool:

@@ -23,14 +23,21 @@ _MIN_CALLS = 3
 _SLOW_SECONDS = 2.0
 """After this long, one call is enough."""
 _MAX_PROFILED_CALLS = 20
+_SLOW_PROFILED_SECONDS = 1.0
+"""Likewise under the profiler, where a loop of tiny kernels runs many times slower and its trace is slow to read."""
 _ANNOTATION = "jaxloupe: one call"
 
 
 class Stopwatch:
+    """Calls a compiled function on fresh inputs, and measures it."""
+
     def __init__(self, name: str, compiled: Callable[..., Any], inputs: PlacedInputs) -> None:
         self._name, self._compiled, self._inputs = name, compiled, inputs
 
-    def _call(self, around: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext) -> float:
+    def _time_one_call(
+        self, around: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+    ) -> float:
+        """Returns the seconds that one call takes, inside the context that `around` makes."""
         values = self._inputs.fresh()
         with around():
             start = time.perf_counter()
@@ -42,17 +49,20 @@ class Stopwatch:
         return seconds
 
     def timed(self) -> tuple[float, int]:
-        """The median call, and the number of calls. As in `timeit`, they take at least 0.2 s together."""
+        """Returns the median seconds of a call, and the number of calls. As in `timeit`, they take 0.2 s or more."""
         with status(f"timing {self._name}"):
-            self._call()
-            start, calls = time.perf_counter(), [self._call()]
-            while time.perf_counter() - start < (_SLOW_SECONDS if len(calls) < _MIN_CALLS else _ENOUGH_SECONDS):
-                calls.append(self._call())
-        return statistics.median(calls), len(calls)
+            self._time_one_call()  # To warm up.
+            start = time.perf_counter()
+            durations: list[float] = []
+            while _needs_another_call(len(durations), start, _SLOW_SECONDS):
+                durations.append(self._time_one_call())
+        return statistics.median(durations), len(durations)
 
     def profiled(self, calls: int) -> Trace:
+        """Returns the profiler's trace of up to `calls` calls."""
         options = jax.profiler.ProfileOptions()
-        options.python_tracer_level, options.enable_hlo_proto = 0, False
+        options.python_tracer_level = 0
+        options.enable_hlo_proto = False  # The caller has the module already.
         with tempfile.TemporaryDirectory() as folder, status(f"profiling {self._name}"):
             try:
                 jax.profiler.start_trace(folder, profiler_options=options)
@@ -63,10 +73,18 @@ class Stopwatch:
                 ) from error
             try:
                 start = time.perf_counter()
-                for number in range(min(calls, _MAX_PROFILED_CALLS)):
-                    # A loop of tiny kernels runs many times slower here, and its trace is slow to read.
-                    if not number or time.perf_counter() - start < _ENOUGH_SECONDS * (5 if number < _MIN_CALLS else 1):
-                        self._call(lambda: jax.profiler.TraceAnnotation(_ANNOTATION))
+                for calls_made in range(min(calls, _MAX_PROFILED_CALLS)):
+                    if not _needs_another_call(calls_made, start, _SLOW_PROFILED_SECONDS):
+                        break
+                    self._time_one_call(lambda: jax.profiler.TraceAnnotation(_ANNOTATION))
             finally:
                 jax.profiler.stop_trace()
-            return read_trace(trace_file(Path(folder))[0], _ANNOTATION)
+            file, _ = trace_file(Path(folder))
+            return read_trace(file, _ANNOTATION)
+
+
+def _needs_another_call(calls_made: int, start: float, slow_seconds: float) -> bool:
+    if calls_made == 0:
+        return True
+    limit = slow_seconds if calls_made < _MIN_CALLS else _ENOUGH_SECONDS
+    return time.perf_counter() - start < limit

@@ -5,13 +5,14 @@ from __future__ import annotations
 import bisect
 import dataclasses
 import re
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from jaxloupe._compat.xspace import Plane, planes_in, text_of
 
 _NUMBERED_NAME = re.compile(r"(.*)\((-?\d+)\)")
-_END = "end: "
+_END_MARK = "end: "
 _TASK_START = "ThreadpoolListener::StartRegion"
 
 
@@ -37,14 +38,26 @@ class Traced:
     """Its `HloProto`."""
 
 
+class _ModuleRun(NamedTuple):
+    """One run of a whole program on a TPU."""
+
+    start: float
+    end: float
+    program: Traced
+    number: int
+
+
 class Trace:
+    """The programs in a serialized trace. Times count from its first line of events."""
+
     def __init__(self, content: bytes, annotation: str | None = None) -> None:
         self._programs: dict[int, Traced] = {}
         self.spans: list[tuple[float, float]] = []
-        """Of the host's events that are named `annotation`."""
+        """The start and end of each of the host's events that is named `annotation`."""
         planes = planes_in(content)
         # A float of seconds since 1970 could not tell nanoseconds apart.
-        self._zero = min((line.start_ns for plane in planes for line in plane.lines if line.events), default=0)
+        lines = [line for plane in planes for line in plane.lines]
+        self._first_ns = min((line.start_ns for line in lines if line.events), default=0)
         for plane in planes:
             if plane.name == "/host:metadata":
                 self._read_modules(plane)
@@ -57,16 +70,18 @@ class Trace:
 
     @property
     def programs(self) -> list[Traced]:
-        """Those that ran."""
+        """The programs that ran at least one kernel."""
         return [program for program in self._programs.values() if program.events]
 
     def _program(self, number: int, name: str) -> Traced:
-        program = self._programs.setdefault(number % 2**64, Traced())
+        """Returns the program with this id, and adds it if it is new."""
+        program = self._programs.setdefault(number % 2**64, Traced())  # Ids are unsigned, but are read as signed.
         program.name = program.name or name
         return program
 
     def _events(self, line: Any) -> Iterator[tuple[Any, float, float]]:
-        base = (line.start_ns - self._zero) * 1e-9
+        """Yields each event of a line with its start and end in seconds."""
+        base = (line.start_ns - self._first_ns) * 1e-9
         for event in line.events:
             start = base + event.offset_ps * 1e-12
             yield event, start, start + event.duration_ps * 1e-12
@@ -75,71 +90,94 @@ class Trace:
         for number, kind in plane.kinds.items():
             stats = plane.stats(kind.stats)
             if "Hlo Proto" in stats:
-                self._program(stats.get("program_id", number), _name_and_number(kind)[0]).module = stats["Hlo Proto"]
+                name, _ = _name_and_id(kind)
+                self._program(stats.get("program_id", number), name).module = stats["Hlo Proto"]
+
+    def _events_by_start(self, line: Any) -> list[tuple[Any, float, float]]:
+        return sorted(self._events(line), key=lambda timed_event: timed_event[1])
 
     def _read_gpu(self, plane: Plane) -> None:
         for line in plane.lines:
-            for event, start, end in self._events(line) if line.name.startswith(b"Stream") else ():
+            if not line.name.startswith(b"Stream"):
+                continue
+            for event, start, end in self._events(line):
                 stats = plane.stats(event.stats)
-                if "hlo_module" in stats:
-                    instruction = str(stats.get("hlo_op", "")).rpartition("::")[2]  # After the loops around it.
-                    found = Event(instruction, text_of(plane.kinds[event.kind].name), plane.name, None, start, end)
-                    self._program(stats.get("program_id", 0), stats["hlo_module"]).events.append(found)
+                if "hlo_module" not in stats:
+                    continue
+                instruction = str(stats.get("hlo_op", "")).rpartition("::")[2]  # After the loops around it.
+                kernel_name = text_of(plane.kinds[event.kind].name)
+                program = self._program(stats.get("program_id", 0), stats["hlo_module"])
+                program.events.append(Event(instruction, kernel_name, plane.name, None, start, end))
 
     def _read_tpu(self, plane: Plane) -> None:
         lines = {line.name: line for line in plane.lines}
         if b"XLA Ops" not in lines or b"XLA Modules" not in lines or "SparseCore" in plane.name:
             return
-        launches, counts = [], dict[int, int]()
-        for event, start, end in sorted(self._events(lines[b"XLA Modules"]), key=lambda found: found[1]):
-            name, number = _name_and_number(plane.kinds[event.kind])
-            counts[number] = counts.get(number, 0) + 1
-            launches.append((start, end, self._program(number, name), counts[number]))
+        runs: list[_ModuleRun] = []
+        run_counts: Counter[int] = Counter()
+        for event, start, end in self._events_by_start(lines[b"XLA Modules"]):
+            name, program_id = _name_and_id(plane.kinds[event.kind])
+            run_counts[program_id] += 1
+            runs.append(_ModuleRun(start, end, self._program(program_id, name), run_counts[program_id]))
         for event, start, end in self._events(lines[b"XLA Ops"]):
-            place = bisect.bisect(launches, (start + end) / 2, key=lambda launch: launch[0]) - 1
-            if place >= 0 and start <= launches[place][1]:
-                kind, (_, _, program, run) = plane.kinds[event.kind], launches[place]
-                # Without a display name, the name is the instruction's whole line.
-                name = text_of(kind.display_name or kind.name).partition(" = ")[0].lstrip("%")
-                program.events.append(Event(name, name, plane.name, run, start, end))
+            # An operation belongs to the last run that started before its middle.
+            position = bisect.bisect(runs, (start + end) / 2, key=lambda run: run.start) - 1
+            if position < 0 or start > runs[position].end:
+                continue
+            run, kind = runs[position], plane.kinds[event.kind]
+            # Without a display name, the name is the instruction's whole line.
+            name = text_of(kind.display_name or kind.name).partition(" = ")[0].lstrip("%")
+            run.program.events.append(Event(name, name, plane.name, run.number, start, end))
 
     def _read_host(self, plane: Plane, annotation: str | None) -> None:
+        """Reads a CPU's kernels.
+
+        A kernel that hands its work to other threads has an event only for the launch. An end mark follows, perhaps on
+        another thread. The launch's statistic `_p` (producer) equals the mark's `_c` (consumer).
+        """
         names = {number: text_of(kind.name) for number, kind in plane.kinds.items()}
-        kernels: list[tuple[Traced, Event, object]] = []
-        ends: dict[object, tuple[float, list[float]]] = {}
+        launches: list[tuple[Traced, Event, object]] = []
+        end_marks: dict[object, tuple[float, list[float]]] = {}
         for line in plane.lines:
             starts_in_task: list[float] = []
-            for event, start, end in sorted(self._events(line), key=lambda found: found[1]):
+            for event, start, end in self._events_by_start(line):
                 name = names.get(event.kind, "")
                 if name == annotation:
                     self.spans.append((start, end))
                 elif name == _TASK_START:
                     starts_in_task = []
-                elif name.startswith(_END):
-                    ends[plane.stats(event.stats).get("_c")] = end, starts_in_task
-                # A GPU's launches are on the host too, without a run.
-                elif len(event.stats) > 2 and {"hlo_op", "run_id"} <= (stats := plane.stats(event.stats)).keys():
+                elif name.startswith(_END_MARK):
+                    end_marks[plane.stats(event.stats).get("_c")] = end, starts_in_task
+                elif len(event.stats) > 2:  # An event with fewer is no kernel, and not worth decoding.
+                    stats = plane.stats(event.stats)
+                    if "hlo_op" not in stats or "run_id" not in stats:
+                        continue  # A GPU's launches are on the host too, without a run.
                     starts_in_task.append(start)
-                    found = Event(stats["hlo_op"], name, str(stats.get("device_ordinal")), stats["run_id"], start, end)
+                    launch = Event(stats["hlo_op"], name, str(stats.get("device_ordinal")), stats["run_id"], start, end)
                     program = self._program(stats.get("program_id", 0), stats.get("hlo_module", ""))
-                    kernels.append((program, found, stats.get("_p", found)))
-        for program, found, link in kernels:
-            program.events.append(_until_done(found, *ends[link]) if link in ends else found)
+                    launches.append((program, launch, stats.get("_p")))
+        for program, launch, link in launches:
+            if link is not None and link in end_marks:
+                launch = _extended_to_end_mark(launch, *end_marks[link])
+            program.events.append(launch)
 
 
-def _until_done(launch: Event, marked: float, starts_in_task: list[float]) -> Event:
-    """On a CPU, a kernel that hands its work to other threads has an event only for that, and a mark for its end.
+def _extended_to_end_mark(launch: Event, mark_time: float, starts_in_task: list[float]) -> Event:
+    """Returns the event of a launch, ending when its work was done.
 
-    The thread that finishes the work runs the kernels that waited for it, and only then sets the mark.
+    The thread that finishes the work first runs the kernels that waited for it, and only then sets the mark. So the
+    work ended no later than the next kernel's start in that thread's task.
     """
-    if marked <= launch.end:
+    if mark_time <= launch.end:
         return launch
-    after = bisect.bisect(starts_in_task, launch.end)
-    return launch._replace(end=min([marked, *starts_in_task[after : after + 1]]))
+    next_kernel = bisect.bisect(starts_in_task, launch.end)
+    if next_kernel < len(starts_in_task):
+        return launch._replace(end=min(mark_time, starts_in_task[next_kernel]))
+    return launch._replace(end=mark_time)
 
 
-def _name_and_number(kind: Any) -> tuple[str, int]:
-    """Of a module, which is called `jit_step(42)`."""
+def _name_and_id(kind: Any) -> tuple[str, int]:
+    """Splits the name of a module's event, such as `jit_step(42)`. The id is 0 if there is none."""
     name = text_of(kind.name)
-    found = _NUMBERED_NAME.fullmatch(name)
-    return (found[1], int(found[2])) if found else (name, 0)
+    match = _NUMBERED_NAME.fullmatch(name)
+    return (match[1], int(match[2])) if match else (name, 0)

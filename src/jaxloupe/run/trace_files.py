@@ -8,7 +8,7 @@ from pathlib import Path
 
 from jaxloupe.errors import MissingFileError
 from jaxloupe.run.trace_events import Trace
-from jaxloupe.stages.saved.file import refusal
+from jaxloupe.stages.saved.file import GZIP_MAGIC, refusal
 
 MAX_BYTES = 2**31 - 1
 """No protobuf message is larger."""
@@ -22,28 +22,36 @@ _VIEWER_SUFFIXES = (".trace.json.gz", ".trace.json", "perfetto_trace.json.gz")
 
 
 def trace_file(path: Path) -> tuple[Path, str]:
-    """The file to read, and a note if there was a choice."""
+    """Returns the trace that a path stands for, and a note for the user if there were several to choose from."""
     if not path.exists():
         raise MissingFileError(f"Cannot open {path}: there is no such file or folder.")
     if path.is_dir():
-        found = sorted(path.rglob(f"*{_SUFFIX}*"))
+        traces, where = sorted(path.rglob(f"*{_SUFFIX}*")), "in"
     elif path.name.endswith(_VIEWER_SUFFIXES):  # It has no modules, but the file that it was made from does.
-        beside = sorted(path.parent.glob(f"*{_SUFFIX}*"))
-        found = [file for file in beside if file.name.split(_SUFFIX)[0] == path.name.split(".trace.")[0]] or beside
+        traces, where = _traces_beside(path), "beside"
     else:
         return path, ""
-    if not found:
-        raise refusal(path, f"there is no *{_SUFFIX} file {'in' if path.is_dir() else 'beside'} it. {HOW_TO_RECORD}")
+    if not traces:
+        raise refusal(path, f"there is no *{_SUFFIX} file {where} it. {HOW_TO_RECORD}")
+    if len(traces) == 1:
+        return traces[0], ""
     # Each recording has a folder that is named by its time, with a file for each host.
-    newest = max(found, key=lambda file: file.parent.name)
-    others = f"Of {len(found)} traces, this is {newest.parent.name}/{newest.name}. Name a file for another."
-    return newest, others if len(found) > 1 else ""
+    newest = max(traces, key=lambda file: file.parent.name)
+    return newest, f"Of {len(traces)} traces, this is {newest.parent.name}/{newest.name}. Name a file for another."
+
+
+def _traces_beside(viewer_file: Path) -> list[Path]:
+    """Returns the traces of the same host in a file's folder, or all of them if none has that host's name."""
+    traces = sorted(viewer_file.parent.glob(f"*{_SUFFIX}*"))
+    host = viewer_file.name.partition(".trace.")[0]
+    return [trace for trace in traces if trace.name.partition(_SUFFIX)[0] == host] or traces
 
 
 def read_trace(file: Path, annotation: str | None = None) -> Trace:
+    """Reads a trace, gzipped or not. The times of host events that are named `annotation` become its `spans`."""
     try:
         content = file.read_bytes() if file.stat().st_size <= MAX_BYTES else None
-        if content and content.startswith(b"\x1f\x8b"):
+        if content and content.startswith(GZIP_MAGIC):
             with gzip.open(file) as unzipped:
                 content = unzipped.read(MAX_BYTES + 1)
         if content is None or len(content) > MAX_BYTES:

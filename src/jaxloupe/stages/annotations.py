@@ -15,18 +15,21 @@ from jaxloupe.core.graph import Region
 from jaxloupe.errors import JaxloupeError
 
 
-def placed(own: ArrayType, sharding: object) -> ArrayType:
-    """With a sharding that is known although the type leaves it to XLA."""
-    if own.mesh_axes or not isinstance(sharding, jax.NamedSharding) or jax.P.UNCONSTRAINED in tuple(sharding.spec):
-        return own
-    return dataclasses.replace(own, placement=tuple(sharding.spec), mesh_axes=tuple(map(str, sharding.mesh.axis_names)))
+def placed(array: ArrayType, sharding: object) -> ArrayType:
+    """Returns the type with `sharding` as its placement, if that is known and the type itself leaves it to XLA."""
+    if array.mesh_axes or not isinstance(sharding, jax.NamedSharding):
+        return array
+    spec = tuple(sharding.spec)
+    if jax.P.UNCONSTRAINED in spec:
+        return array
+    return dataclasses.replace(array, placement=spec, mesh_axes=tuple(map(str, sharding.mesh.axis_names)))
 
 
 def argument_notes(capture: Capture) -> dict[str, tuple[bool, object]]:
-    """By name: whether it is a parameter of an Equinox or NNX module, and its sharding."""
+    """Maps the name of each input to whether it is a parameter of an Equinox or NNX module, and to its sharding."""
     try:
         shardings = argument_shardings(capture.traced)
-    except JaxloupeError:  # Then only the types tell.
+    except JaxloupeError:  # On this version of JAX, only the types say how arguments are sharded.
         shardings = []
     by_name = dict(zip(reversed(capture.inputs), reversed(shardings), strict=False))
     parameters = {"".join(path) for path in capture.parameters}
@@ -34,23 +37,28 @@ def argument_notes(capture: Capture) -> dict[str, tuple[bool, object]]:
 
 
 def annotate_jaxpr(main: Region, notes: Mapping[str, tuple[bool, object]]) -> None:
-    for node in (main.nodes[index] for index in main.inputs):
+    """Adds the `argument_notes` to the input nodes of a Jaxpr's graph."""
+    for index in main.inputs:
+        node = main.nodes[index]
         is_parameter, sharding = notes[node.name]
         node.types = (placed(node.types[0], sharding),)
         node.params = {"is_parameter": is_parameter, "size": node.types[0].size}
 
 
 def annotate_hlo(main: Region, capture: Capture) -> None:
-    """The size is that of the whole array, of which a compiled program sees one device's part."""
+    """Adds the `argument_notes` to the input nodes of an HLO graph.
+
+    The size is that of the whole array, although a compiled program sees only one device's part.
+    """
     notes = argument_notes(capture)
-    types = dict(
-        zip(capture.inputs, (array_type(var.aval) for var in opened(capture.traced.jaxpr).invars), strict=True)
-    )
-    for node in (main.nodes[index] for index in main.inputs):
-        if node.name in notes:
-            is_parameter, sharding = notes[node.name]
-            whole = placed(types[node.name], sharding)
-            node.params = {**node.params, "is_parameter": is_parameter, "size": whole.size}
-            if len(node.types) == 1 and node.types[0].shape == whole.shape:
-                split = whole.sharding or whole.placement
-                node.types = (dataclasses.replace(node.types[0], placement=split, mesh_axes=whole.mesh_axes),)
+    variables = dict(zip(capture.inputs, opened(capture.traced.jaxpr).invars, strict=True))
+    for index in main.inputs:
+        node = main.nodes[index]
+        if node.name not in notes:
+            continue
+        is_parameter, sharding = notes[node.name]
+        whole = placed(array_type(variables[node.name].aval), sharding)
+        node.params = {**node.params, "is_parameter": is_parameter, "size": whole.size}
+        if len(node.types) == 1 and node.types[0].shape == whole.shape:
+            placement = whole.sharding or whole.placement
+            node.types = (dataclasses.replace(node.types[0], placement=placement, mesh_axes=whole.mesh_axes),)

@@ -48,65 +48,82 @@ class TextOptions(NamedTuple):
     shardings: bool = False
 
 
-def _checked(stage: Stage | None) -> Stage:
-    check_choice("stage", "jaxpr" if stage is None else stage, get_args(Stage))
-    return stage or "jaxpr"
+def _stage_or_default(stage: Stage | None) -> Stage:
+    if stage is None:
+        return "jaxpr"
+    check_choice("stage", stage, get_args(Stage))
+    return stage
 
 
 class Stages:
+    """Gives the text and the graph of each stage. A `platform` of None is the one that the call would run on."""
+
     def __init__(self, capture: Capture, platform: Platform | None = None) -> None:
         self.capture, self.platform = capture, platform
         self.name, self.held = capture.name, capture.held
         self._carrier = OriginCarrier(capture.origins)
-        self._results: dict[Hashable, Any] = {}
+        self._cache: dict[Hashable, Any] = {}
         self._lock = threading.RLock()
 
-    def _once(self, key: Hashable, compute: Callable[[], T]) -> T:
+    def _cached(self, key: Hashable, compute: Callable[[], T]) -> T:
         with self._lock, room_to_nest(), without_full_collections():
-            if key not in self._results:
-                self._results[key] = compute()
-            return self._results[key]
+            if key not in self._cache:
+                self._cache[key] = compute()
+            return self._cache[key]
 
     def for_platform(self, name: Platform) -> Stages:
         hint = " NVIDIA's GPUs are 'cuda' and AMD's are 'rocm'." if str(name) == "gpu" else ""
         check_choice("platform", name, get_args(Platform), hint)
-        return self if name == self.platform else self._once(("platform", name), lambda: Stages(self.capture, name))
+        if name == self.platform:
+            return self
+        return self._cached(("platform", name), lambda: Stages(self.capture, name))
 
     def including(self, packages: tuple[str, ...]) -> Stages:
+        """Returns the same stages, with the lines of these packages counted as the user's."""
         return Stages(self.capture.including(checked_packages(packages)), self.platform)
 
     def text(self, stage: Stage | None, options: TextOptions) -> str:
-        checked = _checked(stage)
-        if options.compact and checked != "jaxpr":
+        stage = _stage_or_default(stage)
+        if options.compact and stage != "jaxpr":
             raise ValueError(f"compact=True is a listing of the 'jaxpr' stage, not of {stage!r}.")
-        return self._once(("text", checked, options), lambda: self._text(checked, *options))
+        return self._cached(("text", stage, options), lambda: self._text(stage, options))
 
-    def _text(self, stage: Stage, source: bool, compact: bool, constants: bool, shardings: bool) -> str:
+    def _text(self, stage: Stage, options: TextOptions) -> str:
+        if stage == "jaxpr":
+            return self._jaxpr_text(options)
         if stage == "stablehlo":
-            plain = stable_listing(self.lowered().as_text())
-            if not source:
-                return plain
-            located = lowering.stablehlo_with_locations(self.lowered())
-            return stablehlo_text.with_source_lines(plain, located, self._carrier)
-        lines = lines_by_key(self.graph(stage)) if source else {}
-        if stage != "jaxpr":
-            return self._listing(stage).commented(lines) if source else self._listing(stage).text
-        if not compact:
+            return self._stablehlo_text(options)
+        if options.source:
+            return self._listing(stage).commented(lines_by_key(self.graph(stage)))
+        return self._listing(stage).text
+
+    def _jaxpr_text(self, options: TextOptions) -> str:
+        lines = lines_by_key(self.graph("jaxpr")) if options.source else {}
+        if not options.compact:
             return jaxpr_text(self.capture.traced.jaxpr, lines)
-        return compact_text(self.graph(stage), lines, self._constant_text if constants else None, shardings)
+        constant_text = self._constant_text if options.constants else None
+        return compact_text(self.graph("jaxpr"), lines, constant_text, options.shardings)
+
+    def _stablehlo_text(self, options: TextOptions) -> str:
+        plain = stable_listing(self.lowered().as_text())
+        if not options.source:
+            return plain
+        located = lowering.stablehlo_with_locations(self.lowered())
+        return stablehlo_text.with_source_lines(plain, located, self._carrier)
 
     def _constant_text(self, value: Any) -> str:
         with jax.core.eval_context():
             return values_or_digest(value, self.capture.constant_digests.get(id(value)))
 
     def graph(self, stage: Stage | None) -> Region:
-        if (checked := _checked(stage)) == "stablehlo":
+        stage = _stage_or_default(stage)
+        if stage == "stablehlo":
             raise ValueError("The 'stablehlo' stage is text only. 'hlo' is the same program, and has a graph.")
-        return self._once(("graph", checked), lambda: self._graph(checked))
+        return self._cached(("graph", stage), lambda: self._graph(stage))
 
     def kept(self, compute: Callable[[Capture], T]) -> T:
-        """`compute(self.capture)`, once."""
-        return self._once(compute, lambda: compute(self.capture))
+        """Returns `compute(self.capture)`, which is cached for each `compute`."""
+        return self._cached(compute, lambda: compute(self.capture))
 
     def _graph(self, stage: Stage) -> Region:
         capture = self.capture
@@ -114,9 +131,10 @@ class Stages:
             return jaxpr_graph(capture)
         module, names = self._module(stage), capture.inputs
         inputs = [names[position] for position in lowering.kept_inputs(self.lowered()) if position < len(names)]
-        captured, written = lowering.refs(self.lowered())
-        inputs += [f"ref{number}" for number in range(captured)]
-        outputs = [*capture.outputs, *(inputs[position] for position in written)]
+        # XLA has no refs: each becomes a parameter, and its final value a further result.
+        captured_ref_count, ref_positions = lowering.refs(self.lowered())
+        inputs += [f"ref{number}" for number in range(captured_ref_count)]
+        outputs = [*capture.outputs, *(inputs[position] for position in ref_positions)]
         graph = hlo_graph(module, self._listing(stage), self._carrier, capture.name, inputs, outputs)
         annotate_hlo(graph, capture)
         if stage == "optimized":
@@ -124,14 +142,15 @@ class Stages:
         return graph
 
     def _listing(self, stage: Stage) -> HloListing:
-        return self._once(("listing", stage), lambda: HloListing(self._module(stage)))
+        return self._cached(("listing", stage), lambda: HloListing(self._module(stage)))
 
     def _module(self, stage: Stage) -> Any:
         if stage == "hlo":
-            return self._once("hlo", lambda: lowering.lowered_hlo(self.lowered()))
-        return self._once("optimized", lambda: lowering.optimized_hlo(self.compiled()))
+            return self._cached("hlo", lambda: lowering.lowered_hlo(self.lowered()))
+        return self._cached("optimized", lambda: lowering.optimized_hlo(self.compiled()))
 
     def optimized(self) -> Optimized:
+        """Returns the optimized graph, with what the compiler says of its memory and devices."""
         compiled, graph = self.compiled(), self.graph("optimized")
         module = self._module("optimized")
 
@@ -143,14 +162,14 @@ class Stages:
 
     @property
     def module_name(self) -> str:
-        """What XLA calls the compiled program."""
+        """The name that XLA gives the compiled program."""
         return self._module("optimized").name
 
     def compiled(self) -> Any:
-        return self._once("compiled", self._compile)
+        return self._cached("compiled", self._compile)
 
     def lowered(self) -> Any:
-        return self._once("lowered", self._lower)
+        return self._cached("lowered", self._lower)
 
     def _lower(self) -> Any:
         capture = self.capture
@@ -169,9 +188,9 @@ class Stages:
                 ) from error
             if self.platform is None or _first_device(self.platform) is not None:
                 raise
-            raise JaxloupeError(self._cannot_lower(error)) from error
+            raise JaxloupeError(self._lowering_error_message(error)) from error
 
-    def _cannot_lower(self, error: Exception) -> str:
+    def _lowering_error_message(self, error: Exception) -> str:
         message = f"Cannot lower {self.capture.name} for {self.platform} on a machine that has none"
         for node, lines in source_lines(self.graph("jaxpr")):
             if node.op.endswith("_callback") or node.op in traits.CALLBACKS:
@@ -198,10 +217,13 @@ class Stages:
 
     @contextlib.contextmanager
     def _settings(self) -> Iterator[None]:
+        """Applies the settings that the call was traced under, and makes the platform's device the default."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(self.capture.config.applied())
-            if self.platform not in (None, jax.default_backend()) and (device := _first_device(self.platform)):
-                stack.enter_context(jax.default_device(device))
+            if self.platform not in (None, jax.default_backend()):
+                device = _first_device(self.platform)
+                if device is not None:
+                    stack.enter_context(jax.default_device(device))
             if self.capture.quiet_donation:
                 stack.enter_context(warnings.catch_warnings())
                 warnings.filterwarnings("ignore", "Some donated buffers were not usable")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -16,11 +15,13 @@ Use = Literal["argument", "output", "temporary", "constant", "stack", "host"]
 @dataclasses.dataclass(eq=False)
 class Allocation:
     use: Use
-    """An output that is written over an argument is that argument. The stack has the scalars of reducers."""
+    """An output that reuses a donated argument counts as that argument. The stack holds the scalars of reducers."""
     bytes: int
 
 
 class Extent(NamedTuple):
+    """The part of an allocation that one array occupies."""
+
     allocation: Allocation
     offset: int
     bytes: int
@@ -29,33 +30,32 @@ class Extent(NamedTuple):
 class Assignment(NamedTuple):
     allocations: Sequence[Allocation]
     extents: Mapping[tuple[Node, int], Extent]
-    """For each array that a node defines. One that it only hands on has none, and nor has one inside a fusion."""
+    """By node and position among its results. Arrays that are only passed on, or are inside a fusion, have none."""
 
     def total(self, *uses: Use) -> int:
         return sum(allocation.bytes for allocation in self.allocations if allocation.use in uses)
 
 
 def read_assignment(graph: Region, serialized: bytes, module: Any) -> Assignment | None:
-    """`module` is the proto whose instructions it names. None if there is no assignment, or it is another module's."""
+    """Matches a serialized buffer assignment to the nodes of a graph. `module` is the proto that both describe.
+
+    Returns None if there is no assignment, or if it does not fit the graph and so must be another module's.
+    """
     proto = hlo.assignment_proto(serialized)
-    nodes = {node.key: node for region in regions(graph) for node in region.nodes}
-    named = {own.name: (c.name, own) for c in module.computations for own in c.instructions}
-    names = {own.id: own.name for _, own in named.values()}
-    positions = {buffer.id: buffer.defined_at for buffer in proto.buffers}
-
-    @functools.cache
-    def parts_of(name: str) -> dict[tuple[int, ...], int]:
-        return {path: part for part, path in enumerate(hlo.array_paths(named[name][1].shape))}
-
+    instructions = _Instructions(graph, module)
+    definitions = {buffer.id: buffer.defined_at for buffer in proto.buffers}
     allocations, extents = [], {}
     for block in proto.allocations:
-        allocations.append(allocation := Allocation(_use(block), block.size))
-        for assigned in block.assigned if allocation.use != "stack" else ():
-            position = positions.get(assigned.buffer_id)
-            name = position and (position.instruction_name or names.get(position.instruction_id))
-            if position is None or name not in named or not 0 <= assigned.offset <= block.size - assigned.size:
+        allocation = Allocation(_use(block), block.size)
+        allocations.append(allocation)
+        if allocation.use == "stack":
+            continue
+        for assigned in block.assigned:
+            defined_at = definitions.get(assigned.buffer_id)
+            fits_in_block = 0 <= assigned.offset <= block.size - assigned.size
+            if defined_at is None or not fits_in_block or not instructions.has(defined_at):
                 return None
-            node, part = nodes.get((named[name][0], name)), parts_of(name).get(tuple(position.path))
+            node, part = instructions.array_at(defined_at)
             if node is None or part is None:  # The root tuple, or another table of pointers.
                 continue
             if part >= len(node.types) or assigned.size < node.types[part].bytes:
@@ -63,12 +63,46 @@ def read_assignment(graph: Region, serialized: bytes, module: Any) -> Assignment
             extents[node, part] = Extent(allocation, assigned.offset, assigned.size)
             if node.types[part].memory_space == "host" and allocation.use != "constant":
                 allocation.use = "host"
-    has_arguments = all((graph.nodes[i], part) in extents for i in graph.inputs for part in _arrays(graph.nodes[i]))
-    return Assignment(allocations, extents) if allocations and has_arguments else None
+    if not allocations or not _covers_arguments(graph, extents):
+        return None
+    return Assignment(allocations, extents)
 
 
-def _arrays(node: Node) -> list[int]:
-    return [part for part, own in enumerate(node.types) if own.bytes]
+class _Instructions:
+    """Finds the array that an assignment refers to, by an instruction's name or id and a path into its shape."""
+
+    def __init__(self, graph: Region, module: Any) -> None:
+        self._nodes = {node.key: node for region in regions(graph) for node in region.nodes}
+        self._name_by_id: dict[int, str] = {}
+        self._computation_and_shape: dict[str, tuple[str, Any]] = {}
+        self._part_by_path: dict[str, dict[tuple[int, ...], int]] = {}
+        for computation in module.computations:
+            for instruction in computation.instructions:
+                self._name_by_id[instruction.id] = instruction.name
+                self._computation_and_shape[instruction.name] = computation.name, instruction.shape
+
+    def _name(self, defined_at: Any) -> str:
+        return defined_at.instruction_name or self._name_by_id.get(defined_at.instruction_id, "")
+
+    def has(self, defined_at: Any) -> bool:
+        return self._name(defined_at) in self._computation_and_shape
+
+    def array_at(self, defined_at: Any) -> tuple[Node | None, int | None]:
+        """Returns the node, and the position of the array among its flattened results."""
+        name = self._name(defined_at)
+        computation, shape = self._computation_and_shape[name]
+        if name not in self._part_by_path:
+            self._part_by_path[name] = {path: part for part, path in enumerate(hlo.array_paths(shape))}
+        return self._nodes.get((computation, name)), self._part_by_path[name].get(tuple(defined_at.path))
+
+
+def _covers_arguments(graph: Region, extents: Mapping[tuple[Node, int], Extent]) -> bool:
+    for index in graph.inputs:
+        node = graph.nodes[index]
+        for part, array in enumerate(node.types):
+            if array.bytes and (node, part) not in extents:
+                return False
+    return True
 
 
 def _use(block: Any) -> Use:
@@ -76,4 +110,8 @@ def _use(block: Any) -> Use:
         return "argument"
     if block.is_output:
         return "output"
-    return "constant" if block.is_constant else "stack" if block.is_thread_local else "temporary"
+    if block.is_constant:
+        return "constant"
+    if block.is_thread_local:
+        return "stack"
+    return "temporary"

@@ -13,9 +13,11 @@ from jaxloupe.stages.hlo.text import HloListing
 
 
 def exported_graph(exported: jax.export.Exported) -> Region | None:
-    """None if it has symbolic lengths, or XLA cannot read it."""
-    lengths = (length for aval in exported.in_avals for length in aval.shape)
-    return None if any(map(jax.export.is_symbolic_dim, lengths)) else _graph(exported.mlir_module_serialized)
+    """Returns the function's HLO graph, or None if it has symbolic lengths or XLA cannot read it."""
+    for aval in exported.in_avals:
+        if any(map(jax.export.is_symbolic_dim, aval.shape)):
+            return None
+    return _graph(exported.mlir_module_serialized)
 
 
 @functools.lru_cache(maxsize=8)

@@ -13,6 +13,7 @@ from jaxloupe.stages.hlo.windows import convolution_params
 
 _SOLVER = r"(?:lapack_[sdcz]|(?:cu|hip)solver_)"
 _WORKSPACES = r"__custom_kernel_fusion\$workspace|__nop"
+# For each Jaxpr primitive, the targets of the custom calls that do its work.
 _TARGETS = {
     "dot_general": r"__cublas\$(?:gemm|lt\$matmul(?:\$f8|\$mx)?)",
     "conv_general_dilated": r"__cudnn\$conv(?:Forward(?:Graph)?|Backward(?:Input|Filter)|BiasActivationForward)",
@@ -33,35 +34,35 @@ _TARGETS = {
 }
 _PRIMITIVE = re.compile("|".join(f"(?P<{name}>{pattern})" for name, pattern in _TARGETS.items()))
 
-# Operations for each element, as the same function has in a Jaxpr.
-_STEPS = {"DEFAULT": 0, "AUX": 0, "BIAS": 1, "RELU": 1, "GELU": 9, "SILU": 5}
-_ACTIVATION_STEPS = {"kNone": 0, "0": 0, "kRelu": 1, "2": 1, "kRelu6": 2, "kLeakyRelu": 3, "kElu": 3}
+# A step is one operation for each element of the result. These are the counts of the same functions in a Jaxpr.
+_CUBLAS_EPILOGUE_STEPS = {"DEFAULT": 0, "AUX": 0, "BIAS": 1, "RELU": 1, "GELU": 9, "SILU": 5}
+_CUDNN_ACTIVATION_STEPS = {"kNone": 0, "0": 0, "kRelu": 1, "2": 1, "kRelu6": 2, "kLeakyRelu": 3, "kElu": 3}
 
 
 def has_workspace(call: Node) -> bool:
-    """Whether its last result is one."""
+    """Returns whether the last result of a custom call is scratch memory for the library."""
     if call.name.startswith(("__cublas$", "__cudnn$", "__cub$")) and "Reorder" not in call.name:
         return len(call.types) > 1 and call.types[-1].dtype in ("s8", "u8") and len(call.types[-1].shape) == 1
     return re.fullmatch(_WORKSPACES, call.name) is not None
 
 
 def library_call(call: Node, attributes: Mapping[str, str]) -> tuple[str, dict[str, Any]]:
+    """Returns the Jaxpr primitive that a custom call stands for, and its parameters. The name is empty if unknown."""
     match = _PRIMITIVE.fullmatch(call.name)
-    primitive = (match and match.lastgroup) or ""
+    primitive = str(match.lastgroup) if match else ""
     if primitive == "dot_general":
-        return primitive, _product(_config(attributes, "gemm_backend_config"))
+        return primitive, _product_params(_config(attributes, "gemm_backend_config"))
     if primitive == "conv_general_dilated":
-        config = _config(attributes, "cudnn_conv_backend_config")
-        computes = 0 if call.name.endswith("Input") else 1 if call.name.endswith("Filter") else 2
-        steps = None if call.name.endswith("Graph") else _steps_after_convolution(call, config)
-        return primitive, {**convolution_params(attributes), "computes": computes, "epilogue_steps": steps}
+        return primitive, _cudnn_convolution_params(call, attributes)
     if primitive.startswith("dot_product_attention"):
-        return primitive, _attention(_config(attributes, "cudnn_fmha_backend_config"))
-    return primitive, {"k": call.types[0].dims[-1]} if primitive == "top_k" else {"dimension": -1}
+        return primitive, _attention_params(_config(attributes, "cudnn_fmha_backend_config"))
+    if primitive == "top_k":
+        return primitive, {"k": call.types[0].dims[-1]}
+    return primitive, {"dimension": -1}  # A library's sort runs along the last axis.
 
 
 def _config(attributes: Mapping[str, str], key: str) -> Mapping[str, Any]:
-    """Older dumps have the settings at the top, and not under `key`. Empty if they are not JSON."""
+    """Returns the backend's settings under `key`, or at the top as in older dumps. Empty if they are not JSON."""
     try:
         config = json.loads(attributes.get("backend_config", "{}"))
         config = json.loads(config) if isinstance(config, str) else config
@@ -70,28 +71,53 @@ def _config(attributes: Mapping[str, str], key: str) -> Mapping[str, Any]:
     return config.get(key, config)
 
 
-def _product(config: Mapping[str, Any]) -> dict[str, Any]:
-    """cuBLAS gives `epilogue(alpha * a @ b + beta * c)`."""
+def _product_params(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the parameters of a cuBLAS call, which computes `epilogue(alpha * a @ b + beta * c)`."""
     contracted = list(map(int, config["dot_dimension_numbers"].get("lhs_contracting_dimensions", ())))
-    words = str(config.get("epilogue", "DEFAULT")).split("_")
-    is_scaled = (config.get("alpha_real", 1), config.get("alpha_imag", 0)) != (1, 0)
-    steps = is_scaled + _steps_to_add(config.get("beta", 0)) + sum(_STEPS.get(word, 0) for word in words)
-    return {"dimension_numbers": ((contracted, ()), ()), "epilogue_steps": steps if set(words) <= set(_STEPS) else None}
+    return {"dimension_numbers": ((contracted, ()), ()), "epilogue_steps": _steps_after_product(config)}
+
+
+def _steps_after_product(config: Mapping[str, Any]) -> int | None:
+    epilogue = str(config.get("epilogue", "DEFAULT")).split("_")
+    if any(part not in _CUBLAS_EPILOGUE_STEPS for part in epilogue):
+        return None
+    steps = sum(_CUBLAS_EPILOGUE_STEPS[part] for part in epilogue)
+    if (config.get("alpha_real", 1), config.get("alpha_imag", 0)) != (1, 0):
+        steps += 1
+    return steps + _steps_to_add_scaled(config.get("beta", 0))
+
+
+def _cudnn_convolution_params(call: Node, attributes: Mapping[str, str]) -> dict[str, Any]:
+    # Which of the forward convolution's input, filter and output this call computes, or the gradient of.
+    if call.name.endswith("Input"):
+        computes = 0
+    elif call.name.endswith("Filter"):
+        computes = 1
+    else:
+        computes = 2
+    steps = _steps_after_convolution(call, _config(attributes, "cudnn_conv_backend_config"))
+    return {**convolution_params(attributes), "computes": computes, "epilogue_steps": steps}
 
 
 def _steps_after_convolution(call: Node, config: Mapping[str, Any]) -> int | None:
-    activation = _ACTIVATION_STEPS.get(str(config.get("activation_mode", "kNone")))
-    if activation is None:
+    steps = _CUDNN_ACTIVATION_STEPS.get(str(config.get("activation_mode", "kNone")))
+    if steps is None or call.name.endswith("Graph"):
         return None
-    is_scaled, has_bias = config.get("conv_result_scale", 1) != 1, "Bias" in call.name
-    return is_scaled + has_bias + _steps_to_add(config.get("side_input_scale", 0)) + activation
+    if config.get("conv_result_scale", 1) != 1:
+        steps += 1
+    if "Bias" in call.name:
+        steps += 1
+    return steps + _steps_to_add_scaled(config.get("side_input_scale", 0))
 
 
-def _steps_to_add(factor: float) -> int:
-    return (factor != 0) + (factor not in (0, 1))
+def _steps_to_add_scaled(factor: float) -> int:
+    """Counts the operations in `+ factor * c`."""
+    if factor == 0:
+        return 0
+    return 1 if factor == 1 else 2
 
 
-def _attention(config: Mapping[str, Any]) -> dict[str, Any]:
+def _attention_params(config: Mapping[str, Any]) -> dict[str, Any]:
     return {
         "scores": math.prod(map(int, config["intermediate_tensor_shape"]["dimensions"])),
         "use_causal_mask": config.get("is_causal_mask"),

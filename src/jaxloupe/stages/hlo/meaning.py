@@ -18,6 +18,7 @@ _SAME_NAME = """abs add after-all all-gather all-to-all and atan atan2 cbrt ceil
     dynamic-slice dynamic-update-slice erf fft floor fma gather imag iota is-finite log log2 mulhi not or pad
     ragged-all-to-all real reduce reduce-precision reduce-scatter reduce-window reshape rng-bit-generator rsqrt scatter
     select-and-scatter shift-left shift-right-arithmetic sign slice sort sqrt tan tanh transpose triangular-solve xor"""
+# For each primitive, the opcodes of another name that its rule counts.
 _SPELLINGS = {
     "reshape": "dynamic-reshape get-dimension-size partition-id replica-id rng-get-and-update-state set-dimension-size",
     "copy": "all-gather-start broadcast collective-broadcast collective-permute collective-permute-start copy-start "
@@ -36,16 +37,16 @@ _SPELLINGS = {
     "associative_scan": "scan",
     "elementwise_map": "map",
 }
-_NAMES = {
-    **dict.fromkeys(traits.BOOKKEEPING, "reshape"),
-    **{opcode: opcode.replace("-", "_") for opcode in _SAME_NAME.split()},
-    **{opcode: name for name, opcodes in _SPELLINGS.items() for opcode in opcodes.split()},
-}
+_NAMES = dict.fromkeys(traits.BOOKKEEPING, "reshape")
+_NAMES |= {opcode: opcode.replace("-", "_") for opcode in _SAME_NAME.split()}
+for _primitive, _opcodes in _SPELLINGS.items():
+    _NAMES |= dict.fromkeys(_opcodes.split(), _primitive)
+
 _SEND_PAIRS = re.compile(r'_xla_send_recv_source_target_pairs="?(\{[\d{}, ]*\})')
 
 
 def in_jaxpr_terms(node: Node, attributes: Mapping[str, str]) -> tuple[str, dict[str, Any]]:
-    """Its primitive and parameters. It has none if its attributes are not as expected."""
+    """Returns an instruction's Jaxpr primitive and parameters, both empty if its attributes are unexpected."""
     try:
         if node.op == "custom-call":
             return library_call(node, attributes)
@@ -77,7 +78,13 @@ def _params(op: str, attributes: Mapping[str, str]) -> dict[str, Any]:
     if op == "fft":
         return {"fft_lengths": listed("fft_length")}
     if op.removesuffix("-start") in traits.COLLECTIVES and attributes.get("is_host_transfer") != "true":
-        pairs = _SEND_PAIRS.search(attributes.get("frontend_attributes", ""))
-        groups = attributes.get("source_target_pairs") or attributes.get("replica_groups")
-        return {"device_groups": groups or (pairs[1] if pairs else "")}
+        return {"device_groups": _device_groups_text(attributes)}
     return {}
+
+
+def _device_groups_text(attributes: Mapping[str, str]) -> str:
+    groups = attributes.get("source_target_pairs") or attributes.get("replica_groups")
+    if groups:
+        return groups
+    send_pairs = _SEND_PAIRS.search(attributes.get("frontend_attributes", ""))
+    return send_pairs[1] if send_pairs else ""

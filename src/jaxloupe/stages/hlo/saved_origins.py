@@ -16,23 +16,31 @@ _STRUCTURE = re.compile(r"while|body|cond|body_pred|branch_\d+_fun|closed_call|c
 
 
 def saved_origin(frames: Iterable[RawFrame], op_name: str, entry: str) -> Origin:
-    """`op_name` is a name stack and then a primitive, as in `jit(f)/transpose(jvp(encoder))/mul`."""
+    """Builds an origin from an instruction's call stack and `op_name`. `entry` names the jitted function.
+
+    `op_name` is a name stack and then a primitive, as in `jit(f)/transpose(jvp(encoder))/mul`.
+    """
     steps = tuple(frame_at(*frame) for frame in _from_entry(frames, entry) if not is_hidden(frame[0]))
     stack = op_name.partition(";")[0].rpartition("/")[0]
-    if outermost := _JIT.match(stack):
+    outermost = _JIT.match(stack)
+    if outermost:
         stack = stack[outermost.end() :]
-    # Where there is a call stack, it names the jitted functions.
-    names = _TRANSFORM.sub("", _JIT.sub("" if len(steps) > 1 else r"\1", stack)).split("/")
+    # A call stack names the jitted functions already. Without one, their names are kept as scopes.
+    jit_replacement = "" if len(steps) > 1 else r"\1"
+    names = _TRANSFORM.sub("", _JIT.sub(jit_replacement, stack)).split("/")
     scopes = tuple(Scope(name) for name in names if not _STRUCTURE.fullmatch(name))
     backward = "transpose(" in stack
     return Origin(scopes + steps, backward) if scopes or steps or backward else NOWHERE
 
 
 def _from_entry(frames: Iterable[RawFrame], entry: str) -> list[RawFrame]:
-    """The stack from the jitted function down. Lowering a body repeats the frames of its caller."""
+    """Returns the frames from the jitted function down, without the repeats that lowering a body adds."""
     kept: list[RawFrame] = []
     for frame in frames:
         if frame in kept:
             del kept[kept.index(frame) :]
         kept.append(frame)
-    return kept[next((i for i, frame in enumerate(kept) if frame[2].rpartition(".")[2] == entry), 0) :]
+    for position, (_, _, function) in enumerate(kept):
+        if function.rpartition(".")[2] == entry:
+            return kept[position:]
+    return kept

@@ -7,6 +7,7 @@ import re
 from jaxloupe.core.text import stable
 
 _STRING = r'"(?:[^"\\\n]|\\.)*"'
+# The name of an attribute that holds the user's text. Strings match too, so that a name inside one is skipped.
 _USERS_ATTRIBUTE = re.compile(
     rf'\b(?:backend_config|frontend_attributes|composite_attributes|result_info) ?= ?(?=["{{])|{_STRING}'
 )
@@ -14,24 +15,34 @@ _STRING_OR_BRACE = re.compile(rf"{_STRING}|[{{}}]")
 
 
 def stable_listing(text: str) -> str:
-    return "\n".join(_stable_line(own) if ".py" in own or "0x" in own else own for own in text.split("\n")).rstrip()
+    """Returns the listing without addresses and folders, except in the values of the user's attributes."""
+    return "\n".join(map(_stable_line, text.split("\n"))).rstrip()
 
 
 def _stable_line(line: str) -> str:
-    pieces, done, position = list[str](), 0, 0
-    while found := _USERS_ATTRIBUTE.search(line, position):
-        position = found.end()
-        if not found[0].startswith('"'):
-            position = _end_of_value(line, found.end())
-            pieces += stable(line[done : found.end()]), line[found.end() : position]
-            done = position
-    return "".join([*pieces, stable(line[done:])])
+    if ".py" not in line and "0x" not in line:
+        return line
+    pieces: list[str] = []
+    copied_to = position = 0
+    while match := _USERS_ATTRIBUTE.search(line, position):
+        position = match.end()
+        if match[0].startswith('"'):
+            continue
+        value_start = match.end()
+        position = _end_of_value(line, value_start)
+        pieces += [stable(line[copied_to:value_start]), line[value_start:position]]
+        copied_to = position
+    return "".join([*pieces, stable(line[copied_to:])])
 
 
 def _end_of_value(line: str, start: int) -> int:
+    """Returns the position after the string or the balanced braces that begin at `start`."""
     depth = 0
-    for mark in _STRING_OR_BRACE.finditer(line, start):
-        depth += (mark[0] == "{") - (mark[0] == "}")
+    for token in _STRING_OR_BRACE.finditer(line, start):
+        if token[0] == "{":
+            depth += 1
+        elif token[0] == "}":
+            depth -= 1
         if depth == 0:
-            return mark.end()
+            return token.end()
     return len(line)

@@ -7,7 +7,7 @@ import functools
 import graphlib
 import re
 
-from jaxloupe.core.origin import Frame, lines_of
+from jaxloupe.core.origin import Frame, Origin, lines_of
 from jaxloupe.stages.comments import lines_text, with_comments
 from jaxloupe.stages.hlo.carrier import Callers, OriginCarrier, RawFrame
 
@@ -21,48 +21,82 @@ _CALLEE = re.compile(r'(?:\bcall |decomposition = )@("[^"]*"|[\w$.]+)')
 
 
 def with_source_lines(plain: str, located: str, carrier: OriginCarrier) -> str:
-    """`located` is the same listing, with MLIR's locations."""
-    aliases = {match[1]: match[2] for line in located.split("\n") if (match := _ALIAS.match(line))}
-    codes = plain.split("\n")
-    located_codes = [line for line in located.split("\n") if not _ALIAS.match(line)]
+    """Returns the listing `plain` with source lines as comments. `located` is the same one with MLIR's locations."""
+    lines = plain.split("\n")
+    aliases, located_lines = {}, []
+    for line in located.split("\n"):
+        if alias := _ALIAS.match(line):
+            aliases[alias[1]] = alias[2]
+        else:
+            located_lines.append(line)
+    locations = _locations(located_lines[: len(lines)])
+    functions = _operations_by_function(lines, locations)
 
-    # An operation with regions has its location after its last brace, but is named before its first.
-    locations: dict[int, str] = {}
-    opened: dict[int, int] = {}
-    for index, line in enumerate(located_codes[: len(codes)]):
-        depth = len(line) - len(line.lstrip())
-        if not line.lstrip().startswith(("}", "^", "cond {", "reducer(")):
-            opened[depth] = index
-        if location := _LOCATION_OF_LINE.search(line):
-            start = opened.get(depth, index) if line.lstrip().startswith("}") else index
-            locations[start] = location[1]
+    @functools.cache
+    def read(location: str, callers: Callers) -> tuple[Origin, Callers]:
+        return carrier.read(_frames(location, aliases), callers)
 
-    read = functools.cache(lambda location, callers: carrier.read(_frames(location, aliases), callers))
-    functions: dict[str, list[int]] = {}
-    for index, code in enumerate(codes):
-        if function := _FUNCTION.match(code):
-            body = functions[function[1]] = []
-        elif functions and index in locations and not code.lstrip().startswith(("return", "stablehlo.return")):
-            body.append(index)
-    callees = {name: [c for i in body for c in _CALLEE.findall(codes[i])] for name, body in functions.items()}
-
+    # An operation in a library function has no line of the user's, so it inherits those of its callers.
     callers: dict[str, Callers] = collections.defaultdict(frozenset)
     called_from: dict[str, dict[Frame, None]] = collections.defaultdict(dict)
     comments: dict[int, str] = {}
-    for name in reversed(list(graphlib.TopologicalSorter(callees).static_order())):
+    for name in _callers_first(functions, lines):
         inherited = tuple(called_from[name])
         for index in functions.get(name, ()):
             origin, inner_callers = read(locations[index], callers[name])
-            lines = lines_of(origin, inherited)
-            comments[index] = lines_text(lines)
-            for callee in _CALLEE.findall(codes[index]):
+            source_lines = lines_of(origin, inherited)
+            comments[index] = lines_text(source_lines)
+            for callee in _CALLEE.findall(lines[index]):
                 callers[callee] |= inner_callers
-                called_from[callee].update(dict.fromkeys(lines))
-    return with_comments([(code, comments.get(index, "")) for index, code in enumerate(codes)], "//")
+                called_from[callee].update(dict.fromkeys(source_lines))
+    return with_comments([(line, comments.get(index, "")) for index, line in enumerate(lines)], "//")
+
+
+def _locations(located_lines: list[str]) -> dict[int, str]:
+    """Maps the index of each operation's first line to the alias of its location.
+
+    An operation with regions has its location after its last brace, which is indented as its first line is.
+    """
+    locations: dict[int, str] = {}
+    latest_start_by_indent: dict[int, int] = {}
+    for index, line in enumerate(located_lines):
+        code = line.lstrip()
+        indent = len(line) - len(code)
+        if not code.startswith(("}", "^", "cond {", "reducer(")):
+            latest_start_by_indent[indent] = index
+        if location := _LOCATION_OF_LINE.search(line):
+            start = latest_start_by_indent.get(indent, index) if code.startswith("}") else index
+            locations[start] = location[1]
+    return locations
+
+
+def _operations_by_function(lines: list[str], locations: dict[int, str]) -> dict[str, list[int]]:
+    """Maps the name of each function to the indices of its lines that get a comment."""
+    functions: dict[str, list[int]] = {}
+    name = None
+    for index, line in enumerate(lines):
+        if header := _FUNCTION.match(line):
+            name = header[1]
+            functions[name] = []
+        elif name is not None and index in locations and not line.lstrip().startswith(("return", "stablehlo.return")):
+            functions[name].append(index)
+    return functions
+
+
+def _callers_first(functions: dict[str, list[int]], lines: list[str]) -> list[str]:
+    sorter: graphlib.TopologicalSorter[str] = graphlib.TopologicalSorter()
+    for name, indices in functions.items():
+        sorter.add(name)
+        for index in indices:
+            sorter.add(name, *_CALLEE.findall(lines[index]))
+    return list(sorter.static_order())[::-1]
 
 
 def _frames(location: str, aliases: dict[str, str]) -> list[RawFrame]:
-    """Outermost first. A frame is a name around a file position; names around anything else are scopes."""
+    """Returns the call stack in a location, outermost first.
+
+    A frame is a name around a file position. A name around anything else is a scope, and is skipped.
+    """
     frames, pending = [], [location]
     while pending:
         text = aliases.get(pending.pop(), "")

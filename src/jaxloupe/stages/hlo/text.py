@@ -36,11 +36,11 @@ _BOOKKEEPING = frozenset(
 
 
 class Definition(NamedTuple):
-    """What stands after an instruction's `=`."""
+    """The text after an instruction's `=`, split into its shape and its attributes."""
 
     shape: str
     attributes: Mapping[str, str]
-    """A constant's value has no key."""
+    """A constant has one attribute, its value, whose key is empty."""
 
     @property
     def types(self) -> tuple[ArrayType, ...]:
@@ -48,13 +48,16 @@ class Definition(NamedTuple):
 
     @property
     def shown(self) -> tuple[tuple[str, str], ...]:
-        found = []
+        """The attributes that are worth showing in a picture."""
+        attributes = []
         for key, value in self.attributes.items():
-            if key == "backend_config" and (trips := _TRIP_COUNT.search(value)):
-                found.append(("trips", trips[1] or "0"))
-            elif key not in _BOOKKEEPING and (value != "{}" or not key):
-                found.append((key, value))
-        return tuple(found)
+            trip_count = _TRIP_COUNT.search(value) if key == "backend_config" else None
+            is_empty_list = key != "" and value == "{}"
+            if trip_count:
+                attributes.append(("trips", trip_count[1] or "0"))  # Protos leave out a zero.
+            elif key not in _BOOKKEEPING and not is_empty_list:
+                attributes.append((key, value))
+        return tuple(attributes)
 
 
 class HloListing:
@@ -62,6 +65,7 @@ class HloListing:
         self.text = stable_listing(_FRAME_TABLES.sub("", hlo.module_text(module)))
 
     def _lines(self) -> Iterator[tuple[str, InstructionName | None, int]]:
+        """Yields each line with the name of its instruction, if it has one, and the offset of the definition."""
         computation = ""
         for line in self.text.split("\n"):
             if instruction := _INSTRUCTION.match(line):
@@ -75,6 +79,7 @@ class HloListing:
         return {name: _definition(line[start:]) for line, name, start in self._lines() if name}
 
     def commented(self, comments: Mapping[Any, str]) -> str:
+        """Returns the listing with comments, which are given by `InstructionName`."""
         return with_comments([(line, comments.get(name, "")) for line, name, _ in self._lines()], "//")
 
 
@@ -86,21 +91,27 @@ def _definition(text: str) -> Definition:
         value = _split_at_commas("(" + rest)[0][1:-1]
         return Definition(shape, {} if value == "{...}" else {"": value})
     attributes: dict[str, str] = {}
-    for entry in _split_at_commas(rest.partition(")")[2])[1:]:
+    after_operands = rest.partition(")")[2]
+    for entry in _split_at_commas(after_operands)[1:]:
         key, _, value = entry.partition("=")
         if key == "device_ids" and attributes:  # The rest of `replica_groups`, which has a comma in it.
-            attributes[next(reversed(attributes))] += f", {entry}"
+            previous_key = list(attributes)[-1]
+            attributes[previous_key] += f", {entry}"
         else:
             attributes[key] = value
     return Definition(shape, attributes)
 
 
 def numbers(text: str) -> list[int]:
+    """Returns all the integers in a text."""
     return list(map(int, re.findall(r"-?\d+", text)))
 
 
 def element(shape: str, path: Sequence[int]) -> tuple[str, range]:
-    """The shape of a part of a nested tuple, and which of the tuple's arrays it has. Empty if there is no such part."""
+    """Returns the shape at a path into a nested tuple, and the positions of its arrays among the tuple's.
+
+    Both are empty if there is no such element.
+    """
     start = 0
     for index in path:
         elements, starts = _elements(shape)
@@ -112,13 +123,15 @@ def element(shape: str, path: Sequence[int]) -> tuple[str, range]:
 
 @functools.lru_cache(maxsize=256)
 def _elements(shape: str) -> tuple[list[str], list[int]]:
+    """Returns the shapes of a tuple's elements, and the position of each one's first array among the tuple's."""
     elements = _split_at_commas(shape[1:-1]) if shape.startswith("(") else []
-    return elements, [0, *itertools.accumulate(len(_types(own)) for own in elements)]
+    array_counts = [len(_types(element_shape)) for element_shape in elements]
+    return elements, [0, *itertools.accumulate(array_counts)]
 
 
 @functools.lru_cache(maxsize=4096)
 def _types(shape: str) -> tuple[ArrayType, ...]:
-    """A tuple is flattened."""
+    """Returns the type of each array in a shape. A tuple is flattened."""
     return tuple(itertools.starmap(_array_type, _ARRAY_TYPE.findall(shape)))
 
 
@@ -129,11 +142,12 @@ def _array_type(dtype: str, lengths: str, space: str) -> ArrayType:
 
 
 def _split_at_commas(text: str) -> list[str]:
+    """Splits at the commas that are outside all brackets and strings."""
     pieces, start, depth = [], 0, 0
-    for mark in _PUNCTUATION.finditer(text):
-        if mark[0] == ", " and depth == 0:
-            pieces.append(text[start : mark.start()])
-            start = mark.end()
-        elif len(mark[0]) == 1:
-            depth += 1 if mark[0] in "({[" else -1
+    for token in _PUNCTUATION.finditer(text):
+        if token[0] == ", " and depth == 0:
+            pieces.append(text[start : token.start()])
+            start = token.end()
+        elif len(token[0]) == 1:
+            depth += 1 if token[0] in "({[" else -1
     return [*pieces, text[start:]]

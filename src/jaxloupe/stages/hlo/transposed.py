@@ -8,42 +8,69 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from jax.extend.core import Jaxpr, Var
+from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from jaxloupe._compat import jaxprs
 from jaxloupe.core import traits
 from jaxloupe.core.origin import Origin
 
 Maker = Origin | int | None
-"""Of a value, before any transposition: a product, the position of an input of the body, or neither."""
+"""What made a value, looking through transpositions: a product's origin, an input's position, or None otherwise."""
 
 
 def transposed_operands(bodies: Sequence[Jaxpr], origins: Mapping[int, Origin]) -> dict[int, tuple[Maker, ...]]:
-    """By the id of each transposition, and of each call whose body transposes an input. Callees come first."""
-    found: dict[int, tuple[Maker, ...]] = {}
-    makers: dict[object, Maker] = {}
-    transposed_inputs: dict[Jaxpr, set[Maker]] = {}
+    """Returns the makers of the operands that each equation transposes, by the id of the equation.
 
-    def maker_of(atom: object) -> Maker:
-        return makers.get(atom) if isinstance(atom, Var) else None
-
+    That covers transpositions, and calls whose body transposes an input. `bodies` must list callees first.
+    """
+    finder = _Finder(origins)
     for body in bodies:
-        makers.update((var, position) for position, var in enumerate(body.invars))
-        transposed = transposed_inputs[body] = set()
+        finder.visit(body)
+    return finder.transposed_operands
+
+
+class _Finder:
+    def __init__(self, origins: Mapping[int, Origin]) -> None:
+        self.transposed_operands: dict[int, tuple[Maker, ...]] = {}
+        self._origins = origins
+        self._makers: dict[Var, Maker] = {}
+        self._transposed_in_body: dict[Jaxpr, set[Maker]] = {}
+
+    def _maker_of(self, atom: object) -> Maker:
+        return self._makers.get(atom) if isinstance(atom, Var) else None
+
+    def visit(self, body: Jaxpr) -> None:
+        for position, var in enumerate(body.invars):
+            self._makers[var] = position
+        transposed: set[Maker] = set()
         for eqn in body.eqns:
-            if (name := eqn.primitive.name) in traits.PRODUCTS:
-                makers[eqn.outvars[0]] = origins[id(eqn)]
+            name = eqn.primitive.name
+            if name in traits.PRODUCTS:
+                self._makers[eqn.outvars[0]] = self._origins[id(eqn)]
             elif name == "transpose":
-                maker = makers[eqn.outvars[0]] = maker_of(eqn.invars[0])
-                found[id(eqn)] = (maker,)
+                maker = self._maker_of(eqn.invars[0])
+                self._makers[eqn.outvars[0]] = maker
+                self.transposed_operands[id(eqn)] = (maker,)
                 transposed.add(maker)
-            elif name in traits.PLAIN_CALLS and (callee := jaxprs.bodies_of(eqn)[0]).feeds is not None:
-                given, wanted = list(map(maker_of, eqn.invars)), transposed_inputs[callee.jaxpr]
-                if not wanted.isdisjoint(callee.feeds):
-                    found[id(eqn)] = tuple(maker if i in wanted else None for i, maker in enumerate(given))
-                    transposed.update(found[id(eqn)])
-                for result, inner in zip(eqn.outvars, map(maker_of, callee.jaxpr.outvars), strict=False):
-                    makers[result] = (
-                        given[inner] if isinstance(inner, int) else inner and inner.within(origins[id(eqn)])
-                    )
-    return found
+            elif name in traits.PLAIN_CALLS:
+                self._visit_call(eqn)
+                transposed.update(self.transposed_operands.get(id(eqn), ()))
+        self._transposed_in_body[body] = transposed
+
+    def _visit_call(self, eqn: JaxprEqn) -> None:
+        callee = jaxprs.bodies_of(eqn)[0]
+        if callee.feeds is None:
+            return
+        operand_makers = [self._maker_of(atom) for atom in eqn.invars]
+        transposed = self._transposed_in_body[callee.jaxpr]
+        if not transposed.isdisjoint(callee.feeds):
+            self.transposed_operands[id(eqn)] = tuple(
+                maker if position in transposed else None for position, maker in enumerate(operand_makers)
+            )
+        for result, callee_output in zip(eqn.outvars, callee.jaxpr.outvars, strict=False):
+            maker = self._maker_of(callee_output)
+            if isinstance(maker, int):
+                maker = operand_makers[maker]
+            elif maker is not None:
+                maker = maker.within(self._origins[id(eqn)])
+            self._makers[result] = maker

@@ -10,6 +10,7 @@ from jaxloupe.stages.hlo.text import numbers
 
 
 def _window(attributes: Mapping[str, str]) -> dict[str, str]:
+    """Parses an attribute such as `window={size=3x3 stride=2x2 pad=1_1x1_1}`."""
     return dict(re.findall(r"(\w+)=([^ }]+)", attributes.get("window", "")))
 
 
@@ -18,12 +19,24 @@ def window_lengths(attributes: Mapping[str, str]) -> list[int]:
 
 
 def convolution_params(attributes: Mapping[str, str]) -> dict[str, Any]:
-    window, rank = _window(attributes), len(window_lengths(attributes))
-    layouts = zip(re.split("_|->", attributes["dim_labels"]), ("bf", "oi", "bf"), strict=True)
-    axes = [[layout.index(label) for label in (*main, *map(str, range(rank)))] for layout, main in layouts]
-    steps = {"window_strides": "stride", "lhs_dilation": "lhs_dilate", "rhs_dilation": "rhs_dilate"}
+    window = _window(attributes)
+    rank = len(window_lengths(attributes))
+    lhs, rhs, result = re.split("_|->", attributes["dim_labels"])  # As in `b01f_01io->b01f`.
+    padding = window.get("pad", "x".join(["0"] * rank))
+
+    def factors(key: str) -> list[int]:
+        return numbers(window.get(key, "")) or [1] * rank
+
     return {
-        "dimension_numbers": axes,
-        "padding": [numbers(pair) for pair in window.get("pad", "x".join(["0"] * rank)).split("x")],
-        **{name: numbers(window.get(key, "")) or [1] * rank for name, key in steps.items()},
+        "dimension_numbers": [_axes(lhs, "bf", rank), _axes(rhs, "oi", rank), _axes(result, "bf", rank)],
+        "padding": [numbers(pair) for pair in padding.split("x")],
+        "window_strides": factors("stride"),
+        "lhs_dilation": factors("lhs_dilate"),
+        "rhs_dilation": factors("rhs_dilate"),
     }
+
+
+def _axes(layout: str, letters: str, rank: int) -> list[int]:
+    """Returns the positions in `layout` of the two lettered axes, and then of the numbered spatial ones."""
+    labels = [*letters, *map(str, range(rank))]
+    return [layout.index(label) for label in labels]

@@ -27,33 +27,33 @@ _ONE_IS_DEFAULT = frozenset(
 
 
 def attributes_of(op: str, params: Mapping[str, Any]) -> tuple[tuple[str, str], ...]:
-    return tuple(_telling(op, params)) if params else ()
-
-
-def description_of(op: str, key: str, value: Any) -> str:
-    """Of one parameter. Empty if there are no short words for it."""
-    found = attributes_of(op, {key: value})
-    return " ".join(text if name == key else f"{name}={text}" for name, text in found)
-
-
-def _telling(op: str, params: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Returns the name and text of each parameter that is worth showing."""
+    attributes: list[tuple[str, str]] = []
     for key in sorted(params):
         value = params[key]
         if key in _BOOKKEEPING or _is_default(key, value):
             continue
         if key == "dimension_numbers":
-            yield from _dimension_numbers(op, value)
-        elif key == "callback":
-            yield key, callable_name(value)
-        elif (text := _text(value)) is not None:
-            yield key, text
+            attributes += _dimension_numbers(op, value)
+            continue
+        text = callable_name(value) if key == "callback" else _text(value)
+        if text is not None:
+            attributes.append((key, text))
+    return tuple(attributes)
+
+
+def description_of(op: str, key: str, value: Any) -> str:
+    """Returns a short text for the value of one parameter, or an empty string if it has none."""
+    attributes = attributes_of(op, {key: value})
+    return " ".join(text if name == key else f"{name}={text}" for name, text in attributes)
 
 
 def _is_default(key: str, value: Any) -> bool:
     if value is None or value is False or (isinstance(value, tuple | list | frozenset) and not value):
         return True
     if key in _ONE_IS_DEFAULT:
-        return all(item == 1 for item in (value if isinstance(value, tuple) else (value,)))
+        items = value if isinstance(value, tuple) else (value,)
+        return all(item == 1 for item in items)
     return key == "padding" and isinstance(value, tuple) and all(pair == (0, 0) for pair in value)
 
 
@@ -63,11 +63,13 @@ def _dimension_numbers(op: str, numbers: Any) -> Iterator[tuple[str, str]]:
             if len(left):
                 yield key, f"{_axes(left)}x{_axes(right)}"
     elif op == "conv_general_dilated":
-        layouts = (_layout(spec, letters) for spec, letters in zip(numbers, ("NC", "OI", "NC"), strict=True))
-        yield "layout", "{},{}->{}".format(*layouts)
+        lhs, rhs, result = numbers
+        yield "layout", f"{_layout(lhs, 'NC')},{_layout(rhs, 'OI')}->{_layout(result, 'NC')}"
     else:
         for key in getattr(numbers, "_fields", ()):
-            if not _is_default(key, value := getattr(numbers, key)) and (text := _text(value)):
+            value = getattr(numbers, key)
+            text = None if _is_default(key, value) else _text(value)
+            if text:
                 yield key, text
 
 
@@ -80,19 +82,20 @@ def _in_brackets(items: list[str]) -> str:
 
 
 def _layout(spec: tuple[int, ...], letters: str) -> str:
-    """(0, 3, 1, 2) is `N01C`: batch, the spatial axes by number, then channels."""
+    """Spells the layout of a convolution's array: (0, 3, 1, 2) is `N01C`, for batch, two spatial axes and channels."""
     names = [*letters, *map(str, range(len(spec) - 2))]
     return "".join(name for _, name in sorted(zip(spec, names, strict=True)))
 
 
 def callable_name(value: Any) -> str:
+    """Returns the name of the user's function inside a callback or a `functools.partial`."""
     for field in ("callback_func", "func"):
         value = getattr(value, field, value)
     return str(getattr(value, "__name__", type(value).__name__))
 
 
 def _text(value: Any) -> str | None:
-    """None for objects, whose text is long or differs between processes."""
+    """Returns a value as short text, or None for an object whose text is long or differs between processes."""
     if isinstance(value, enum.Enum):
         return value.name.lower()
     if isinstance(value, str):

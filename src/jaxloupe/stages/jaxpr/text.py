@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,33 +11,41 @@ from jaxloupe._compat import jaxprs, printing, stacks
 from jaxloupe.core.text import stable
 from jaxloupe.stages.comments import with_comments
 
+# Addresses and paths in a listing are blanked, by `stable` and by JAX's printer. The user's own strings must stay, so
+# they are masked while those run. A mask is as wide as what it hides, so that lines break in the same places.
 _HOLD_USERS_TEXT = ("composite", "debug_print", "ffi_call", "name", "xla_metadata_value")
 _MASKS = {" at 0x": " at 0\N{MODIFIER LETTER SMALL X}", ".py": ".p\N{MODIFIER LETTER SMALL Y}"}
-"""They hide the user's strings from `stable`, and from JAX's printer, which blanks addresses. The width is the same."""
 
 
 def jaxpr_text(jaxpr: jaxprs.AnyJaxpr, lines: Mapping[Any, str]) -> str:
-    """`lines` gives the source lines to show, by the id of the equation."""
-    has_comments, numbers = False, itertools.count()
+    """Returns the listing. `lines` has the source lines to show, by the id of the equation."""
+    comments: list[printing.Comment] = []
 
-    def commented(eqn: JaxprEqn) -> Any:
-        nonlocal has_comments
+    def comment_as_source_info(eqn: JaxprEqn) -> Any:
+        text = lines.get(id(eqn), "")
         scope = stacks.scope_text(eqn)
-        text = f"{lines.get(id(eqn), '')} {scope and f'[{scope}]'}".strip()
-        has_comments |= bool(text)
-        return stacks.source_info(printing.Comment(next(numbers), text))
+        if scope:
+            text += f" [{scope}]"
+        comments.append(printing.Comment(len(comments), text.strip()))
+        return stacks.source_info(comments[-1])
 
-    copy = jaxprs.with_source_info(jaxpr, commented, _masked_params)
-    if not has_comments:
-        return _unmasked(stable(copy.pretty_print(use_color=False)))
+    copy = jaxprs.with_source_info(jaxpr, comment_as_source_info, _masked_params)
+    if any(comment.text for comment in comments):
+        return with_comments(_lines_and_comments(copy), "#")
+    return _unmasked(stable(copy.pretty_print(use_color=False)))
 
-    listing, placed = [], set()
-    for code, sources in printing.printed_with_sources(copy):
-        starting = [s for s in dict.fromkeys(sources) if isinstance(s, printing.Comment) and s not in placed]
-        placed.update(starting)
+
+def _lines_and_comments(jaxpr: jaxprs.AnyJaxpr) -> list[tuple[str, str]]:
+    """Returns each line with its comment. An equation of several lines has its comment on the first."""
+    listing = []
+    seen: set[printing.Comment] = set()
+    for code, sources in printing.printed_with_sources(jaxpr):
+        comments = [source for source in sources if isinstance(source, printing.Comment) and source not in seen]
+        seen.update(comments)
         if code.strip():
-            listing.append((_unmasked(stable(code)), ", ".join(dict.fromkeys(c.text for c in starting if c.text))))
-    return with_comments(listing, "#")
+            distinct_texts = dict.fromkeys(comment.text for comment in comments if comment.text)
+            listing.append((_unmasked(stable(code)), ", ".join(distinct_texts)))
+    return listing
 
 
 def _masked_params(eqn: JaxprEqn) -> Mapping[str, Any]:
@@ -49,9 +56,10 @@ def _masked(value: Any) -> Any:
     if type(value) is str:
         for plain, mask in _MASKS.items():
             value = value.replace(plain, mask)
-    elif type(value) is tuple:
+        return value
+    if type(value) is tuple:
         return tuple(map(_masked, value))
-    elif isinstance(value, Mapping):
+    if isinstance(value, Mapping):
         return type(value)({key: _masked(item) for key, item in value.items()})  # type: ignore[call-arg]
     return value
 

@@ -16,8 +16,10 @@ from jaxloupe.errors import LoadError, MissingFileError
 from jaxloupe.stages.saved.finding import KINDS, TextFormat, find_module
 
 MAX_BYTES = 2**30
+GZIP_MAGIC = b"\x1f\x8b"
 
-_HEAD = 2**16
+_MLIR_MAGIC = b"ML\xefR"
+_HEAD_BYTES = 2**16
 # Every proto of XLA's starts with its field 1, whose tag is also the code of a newline, and goes on to a field 2.
 _PROTO = re.compile(rb"\n[^\0][^\x12]*\x12")
 
@@ -31,15 +33,18 @@ class SavedFile(NamedTuple):
 
 
 def refusal(path: Path, cause: str) -> LoadError:
+    """Returns the error for a file that cannot be opened."""
     return LoadError(f"Cannot open {path}: {cause}")
 
 
 def read_saved(path: Path) -> SavedFile:
+    """Reads a file, gzipped or not, and returns the one module in it. Raises `LoadError` with the cause otherwise."""
     try:
         with open(path, "rb") as file:
             if os.fstat(file.fileno()).st_size > MAX_BYTES:
                 raise _too_large(path)
-            return _read(path, gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file)
+            is_gzipped = file.peek(2).startswith(GZIP_MAGIC)
+            return _read(path, gzip.GzipFile(fileobj=file) if is_gzipped else file)
     except FileNotFoundError:
         raise MissingFileError(f"Cannot open {path}: there is no such file.") from None
     except IsADirectoryError:
@@ -55,25 +60,27 @@ def _too_large(path: Path) -> LoadError:
 
 
 def _read(path: Path, file: io.BufferedIOBase) -> SavedFile:
-    head = file.read(_HEAD)
-    if head.startswith(b"ML\xefR"):
-        return SavedFile("bytecode", _whole(path, head, file))
+    head = file.read(_HEAD_BYTES)
+    if head.startswith(_MLIR_MAGIC):
+        return SavedFile("bytecode", _read_to_end(path, head, file))
     if _PROTO.match(head):
-        return SavedFile("proto", _whole(path, head, file))
+        return SavedFile("proto", _read_to_end(path, head, file))
     if _decoded(head[:1024]).count("\0") > 32:  # Weights can be large, and are refused unread.
         raise refusal(path, f"it is not a saved module, but binary data that starts with {head[:8]!r}. {KINDS}")
     try:
-        found, text, first_line = find_module(_decoded(_whole(path, head, file)))
+        text_format, text, first_line = find_module(_decoded(_read_to_end(path, head, file)))
     except LookupError as error:
         raise refusal(path, str(error)) from None
-    if (place := text.find("\ufffd")) >= 0:
-        line = first_line + text.count("\n", 0, place)
+    first_undecodable = text.find("\N{REPLACEMENT CHARACTER}")
+    if first_undecodable >= 0:
+        line = first_line + text.count("\n", 0, first_undecodable)
         message = f"{path}, line {line}: characters that are not UTF-8 are read as U+FFFD. Save the file as UTF-8."
         warnings.warn(message, UnicodeWarning, stacklevel=5)
-    return SavedFile(found, text.encode(), first_line)
+    return SavedFile(text_format, text.encode(), first_line)
 
 
-def _whole(path: Path, head: bytes, file: io.BufferedIOBase) -> bytes:
+def _read_to_end(path: Path, head: bytes, file: io.BufferedIOBase) -> bytes:
+    """Reads in chunks, since the size of a gzipped file or a pipe is not known in advance."""
     chunks, size = [head], len(head)
     while chunk := file.read(2**24):
         chunks.append(chunk)
@@ -84,4 +91,5 @@ def _whole(path: Path, head: bytes, file: io.BufferedIOBase) -> bytes:
 
 
 def _decoded(content: bytes) -> str:
+    """Decodes UTF-8, UTF-16 or UTF-32, the second of which is what PowerShell's `>` writes."""
     return content.decode(json.detect_encoding(content), errors="replace")

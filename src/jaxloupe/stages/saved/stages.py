@@ -1,4 +1,4 @@
-"""A module that XLA or JAX saved, with the same face as the stages of a traced call."""
+"""A module that XLA or JAX saved, with the same interface as the stages of a traced call."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any, NoReturn, get_args
 
 from jaxloupe._compat import hlo
 from jaxloupe.capture.packages import checked_packages, with_packages
-from jaxloupe.core.graph import Region, regions
+from jaxloupe.core.graph import Node, Region, regions
 from jaxloupe.core.text import check_choice, printable
 from jaxloupe.errors import JaxloupeError
 from jaxloupe.stages.comments import lines_by_key
@@ -32,7 +32,7 @@ class SavedStages:
     platform = capture = None
 
     def __init__(self, path: Path, saved: SavedFile | None = None) -> None:
-        """`saved` is the module, if the file holds other things too."""
+        """Opens `path`. If the file holds more than a module, as a profile does, pass the module as `saved`."""
         self._path = path
         self._format, content, self.first_line = saved or read_saved(path)
         self._text = content.decode() if self._format in ("stablehlo", "dot") else None
@@ -43,9 +43,12 @@ class SavedStages:
             return
         self._module = self._parse(content)
         self.name = self._module.name.removeprefix("jit_") or path.stem
-        self.stages = ("stablehlo", "hlo") if self._text else ("hlo",)
         if hlo.is_scheduled(self._module):
             self.stages = ("optimized", "hlo")
+        elif self._format == "stablehlo":
+            self.stages = ("stablehlo", "hlo")
+        else:
+            self.stages = ("hlo",)
 
     @property
     def dot_text(self) -> str | None:
@@ -55,37 +58,36 @@ class SavedStages:
         try:
             return hlo.parse(self._format, content)
         except ValueError as error:
-            found = _COMPLAINT.search(str(error))
-            cause = f"line {int(found[1]) + self.first_line - 1}: {found[2]}" if found else str(error).strip()
-            cause = printable(cause.partition("\n")[0].partition(". Allowed attributes")[0].rstrip(":"))
+            cause = _short_cause(str(error), self.first_line)
+            is_binary = self._format in ("proto", "bytecode")
             # Text that is cut anywhere but in its closing list of locations does not get this far.
-            last_line = content.rstrip().rpartition(b"\n")[2]
-            is_cut = last_line.startswith(b"#loc") and not 0 < last_line.count(b"(") == last_line.count(b")")
-            may_be_cut = is_cut or _LOST_LOCATION.search(cause) or self._format in ("proto", "bytecode")
+            may_be_cut = is_binary or _ends_inside_a_location(content) or _LOST_LOCATION.search(cause)
             state = "truncated, damaged" if may_be_cut else "invalid"
             message = f"this {_FORMAT_NAMES[self._format]} is {state} or from another version of XLA ({cause[:200]})."
             raise refusal(self._path, message) from None
 
-    def _check(self, stage: Stage | None) -> None:
+    def _check_has_stage(self, stage: Stage | None) -> None:
         if stage is not None and stage not in self.stages:
             check_choice("stage", stage, get_args(Stage))
-            held = f"the {self.stages[0]!r} stage" if self.stages else "a drawing"
-            raise ValueError(f"{self._path.name} holds only {held}, not the {stage!r} stage. Leave the stage out.")
+            contents = f"the {self.stages[0]!r} stage" if self.stages else "a drawing"
+            raise ValueError(f"{self._path.name} holds only {contents}, not the {stage!r} stage. Leave the stage out.")
 
     def text(self, stage: Stage | None, options: TextOptions) -> str:
         if options.compact:
             raise ValueError("compact=True is a listing of the 'jaxpr' stage, which a saved module does not have.")
-        self._check(stage)
+        self._check_has_stage(stage)
         if self._text is not None and stage != "hlo":
             if options.source:
                 raise ValueError(f"source=True needs the 'hlo' stage: {self._path.name} is shown as it was saved.")
             return self._text if self._format == "dot" else stable_listing(self._text)
-        return self._listing.commented(lines_by_key(self._graph)) if options.source else self._listing.text
+        if options.source:
+            return self._listing.commented(lines_by_key(self._graph))
+        return self._listing.text
 
     def graph(self, stage: Stage | None) -> Region:
         if self._format == "dot":
             raise JaxloupeError(f"{self._path.name} is a drawing, not a program. It can only be drawn as it is.")
-        self._check(stage)
+        self._check_has_stage(stage)
         return self._graph
 
     def optimized(self) -> Optimized:
@@ -106,13 +108,36 @@ class SavedStages:
         return hlo_graph(self._module, self._listing, None, self.name, (), ())
 
     def including(self, packages: tuple[str, ...]) -> SavedStages:
-        before = [node.origin for region in regions(self.graph(None)) for node in region.nodes]
-        checked = checked_packages(packages, {frame.file for origin in before for frame in origin.frames})
+        """Returns the same module, with the lines of these packages counted as the user's."""
+        nodes = _all_nodes(self.graph(None))
+        files: set[str] = set()
+        for node in nodes:
+            files.update(frame.file for frame in node.origin.frames)
+        checked = checked_packages(packages, files)
         included = copy.copy(self)
-        del included._graph
-        for node, origin in zip((n for region in regions(included._graph) for n in region.nodes), before, strict=True):
-            node.origin = with_packages(origin, checked)
+        del included._graph  # The copy builds a graph of its own, so that ours keeps its origins.
+        for new_node, node in zip(_all_nodes(included._graph), nodes, strict=True):
+            new_node.origin = with_packages(node.origin, checked)
         return included
 
     def for_platform(self, name: str) -> NoReturn:
         raise JaxloupeError(f"{self._path.name} has been lowered already. Trace the function to lower it anew.")
+
+
+def _all_nodes(main: Region) -> list[Node]:
+    return [node for region in regions(main) for node in region.nodes]
+
+
+def _short_cause(complaint: str, first_line: int) -> str:
+    """Returns the gist of a parser's complaint, with its line counted from the top of the file."""
+    located = _COMPLAINT.search(complaint)
+    if located:
+        complaint = f"line {int(located[1]) + first_line - 1}: {located[2]}"
+    gist = complaint.strip().partition("\n")[0].partition(". Allowed attributes")[0]
+    return printable(gist.rstrip(":"))
+
+
+def _ends_inside_a_location(content: bytes) -> bool:
+    last_line = content.rstrip().rpartition(b"\n")[2]
+    is_complete = b"(" in last_line and last_line.count(b"(") == last_line.count(b")")
+    return last_line.startswith(b"#loc") and not is_complete
