@@ -21,7 +21,8 @@ from jaxloupe.fronts.program import load_hlo
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="jaxloupe", description="See what a JAX function turns into.")
     about = "Draw a saved module (HLO text or proto, StableHLO, a .gv file), or a profiler's trace or its folder."
-    draw = parser.add_subparsers(dest="command", required=True).add_parser("draw", help=about, description=about)
+    commands = parser.add_subparsers(dest="command", required=True)
+    draw = commands.add_parser("draw", help=about, description=about)
     draw.add_argument("file", metavar="FILE", type=Path)
     draw.add_argument(
         "-o", "--output", metavar="OUT", type=Path, required=True, help=".svg, .png, .pdf, .gv, or .html to explore"
@@ -38,15 +39,17 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _is_trace(path: Path) -> bool:
-    is_named_so = ".xplane.pb" in path.name or path.name.removesuffix(".gz").endswith("trace.json")
-    return any(path.rglob("*.xplane.pb*")) if path.is_dir() else is_named_so
+    if path.is_dir():
+        return any(path.rglob("*.xplane.pb*"))
+    return ".xplane.pb" in path.name or path.name.removesuffix(".gz").endswith("trace.json")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs the command, and returns its exit status."""
     options = _parser().parse_args(arguments)
     try:
         output = checked_path(options.output)
-        with warnings.catch_warnings(record=True, action="always", category=UnicodeWarning) as doubts:
+        with warnings.catch_warnings(record=True, action="always", category=UnicodeWarning) as caught_warnings:
             loaded = load_profile(options.file) if _is_trace(options.file) else load_hlo(options.file)
         if output.exists() and os.path.samefile(options.file, output):
             raise ValueError(f"Cannot write {output}: it is the file being drawn. Choose another name.")
@@ -61,6 +64,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
-    for doubt in doubts or ():
-        print(f"jaxloupe: {printable(str(doubt.message))}", file=sys.stderr)
+    for warning in caught_warnings or ():
+        print(f"jaxloupe: {printable(str(warning.message))}", file=sys.stderr)
     return 0

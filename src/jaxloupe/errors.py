@@ -13,12 +13,17 @@ class UnsupportedVersionError(JaxloupeError):
     """JAX no longer has something that one feature relies on."""
 
     def __str__(self) -> str:
-        jax, equinox = (getattr(sys.modules.get(name), "__version__", "") for name in ("jax", "equinox"))
-        installed = f"JAX {jax}" + f" and Equinox {equinox}" * ("equinox" in self.args[0])
+        installed = f"JAX {_loaded_version('jax')}"
+        if "equinox" in self.args[0]:
+            installed += f" and Equinox {_loaded_version('equinox')}"
         return (
             f"This feature of jaxloupe {__version__} does not work with {installed}, where it cannot find"
             f" {self.args[0]}. Upgrade jaxloupe, or go back to an earlier JAX. Other features may still work."
         )
+
+
+def _loaded_version(package: str) -> str:
+    return getattr(sys.modules.get(package), "__version__", "")
 
 
 class RetraceWarning(UserWarning):
@@ -50,7 +55,7 @@ class AlreadyStartedError(JaxloupeError, RuntimeError):
 
 
 class GradientError(JaxloupeError, ValueError):
-    """A derivative cannot be had."""
+    """A derivative cannot be computed."""
 
 
 class NestingError(JaxloupeError, RecursionError):

@@ -1,4 +1,8 @@
-"""A graph with its calls spread out: one cell for each node and each way that calls reach it."""
+"""A graph with its calls expanded: one cell for each node and each way that calls reach it.
+
+A graph stores a function once, however often it is called. But each call has its own source line and layer, so
+analyses work on cells, which are as if every call had been inlined.
+"""
 
 from __future__ import annotations
 
@@ -12,20 +16,24 @@ from jaxloupe.core.graph import WHOLE, Body, Node, Operand, Region, once, region
 from jaxloupe.core.nesting import check_depth
 from jaxloupe.core.origin import NOWHERE, Origin
 
-# Shared bodies that call shared bodies can spread exponentially. Past this, the deepest calls stay shut.
+# Shared bodies that call shared bodies can expand exponentially. Past this, the deepest calls are not expanded.
 MAX_CELLS = 500_000
 
 
 Address = tuple[Hashable, ...]
-"""Finds a cell in another graph of the same Jaxpr."""
+"""Identifies a cell in another graph of the same Jaxpr."""
 
 
 class Source(NamedTuple):
+    """One result of a cell."""
+
     cell: Cell
     result: int
 
 
 class Wire(NamedTuple):
+    """A value that a cell uses: a result of `cell`."""
+
     cell: Cell
     result: int
     position: int | None
@@ -44,9 +52,9 @@ class Cell:
     origin: Origin
     caller: Cell | None = None
     index: int = 0
-    """Its place in an order in which every cell follows those that it uses."""
+    """Its position in `Cells.all`."""
     count: int = 0
-    """The operations that it stands for: more than one if its bodies are not spread out."""
+    """How many operations it stands for: 0 for an input, constant or output, and several if it is not expanded."""
     wires: list[Wire] = dataclasses.field(default_factory=list)
     users: list[Cell] = dataclasses.field(default_factory=list)
     bodies: tuple[list[Cell], ...] = ()
@@ -65,9 +73,11 @@ class Cell:
 
 
 def callers_of(cell: Cell) -> Iterator[Cell]:
-    """Innermost first."""
-    while cell.caller is not None:
-        yield (cell := cell.caller)
+    """Yields the calls, loops and branches around a cell, innermost first."""
+    caller = cell.caller
+    while caller is not None:
+        yield caller
+        caller = caller.caller
 
 
 class Cells:
@@ -75,29 +85,41 @@ class Cells:
         check_depth(main)
         self.name = main.name
         self.all: list[Cell] = []
+        """In topological order. The cells of a body come before their caller."""
         self.memo: dict[object, object] = {}
-        self._joined = functools.cache(Origin.within)
-        self._placed = functools.cache(_placed_origins)
-        ordered = regions(main)
-        self._sizes = _operation_counts(ordered)
-        self._max_depth = _affordable_depth(ordered)
-        self.top = self._spread(main, None, NOWHERE, None, 0)[0]
-        del self._joined, self._placed
-        self.inputs, self.outputs = ([c for c in self.top if c.node.kind == kind] for kind in ("input", "output"))
+        self._origin_within = functools.cache(Origin.within)
+        self._origins_of = functools.cache(_origins_of)
+        callers_first = regions(main)
+        self._operation_counts = _operation_counts(callers_first)
+        self._max_depth = _affordable_depth(callers_first)
+        self.top, _ = self._expand(main, caller=None, base=NOWHERE, arguments=None, depth=0)
+        """The cells of the main region."""
+        del self._origin_within, self._origins_of  # These caches are large, and needed no more.
+        self.inputs = [cell for cell in self.top if cell.node.kind == "input"]
+        self.outputs = [cell for cell in self.top if cell.node.kind == "output"]
 
     @functools.cached_property
     def has_fusions(self) -> bool:
         return any(cell.node.op == "fusion" for cell in self.all)
 
-    def _spread(
-        self, region: Region, caller: Cell | None, base: Origin, fed: list[Source | None] | None, depth: int
+    def _expand(
+        self, region: Region, caller: Cell | None, base: Origin, arguments: list[Source | None] | None, depth: int
     ) -> tuple[list[Cell], list[Source | None]]:
-        """The region's own cells, and what it returns. Origins in the region continue `base`."""
-        cells: list[Cell] = []
-        values: list[Cell | list[Source | None]] = []
-        given = dict(zip(region.inputs, fed, strict=True)) if fed is not None else {}
+        """Makes the cells of one call of a region, and returns them with the region's results.
 
-        def source(operand: Operand) -> Source | None:
+        Args:
+            region: What is called.
+            caller: The cell that calls it, or None for the main region.
+            base: The origin that those in the region continue.
+            arguments: What each input receives, with None for a literal. None if that is not known.
+            depth: The number of callers around it.
+        """
+        cells: list[Cell] = []
+        # For each node: its cell, or the values that it stands for if it is wired through.
+        values: list[Cell | list[Source | None]] = []
+        argument_at = dict(zip(region.inputs, arguments, strict=True)) if arguments is not None else {}
+
+        def source_of(operand: Operand) -> Source | None:
             if isinstance(operand, str):
                 return None
             value = values[operand.node]
@@ -106,44 +128,50 @@ class Cells:
             return value[0 if len(value) == 1 else operand.result]
 
         # When XLA inlines a call, it leaves the stacks in a reducer as they were. So the reduction's is taken.
-        is_reducer = caller is not None and fed is None and bool(caller.node.instruction)
-        for position, (node, own) in enumerate(zip(region.nodes, self._placed(region), strict=True)):
-            fed_from = given.get(position)
-            if position in given and caller is not None and caller.is_wired_through:
-                values.append([fed_from])
+        is_reducer = caller is not None and arguments is None and bool(caller.node.instruction)
+        for position, (node, origin) in enumerate(zip(region.nodes, self._origins_of(region), strict=True)):
+            argument = argument_at.get(position)
+            if position in argument_at and caller is not None and caller.is_wired_through:
+                values.append([argument])
                 continue
-            if own is NOWHERE or is_reducer:
+            if origin is NOWHERE or is_reducer:
                 origin = caller.origin if caller else NOWHERE
-            else:
-                origin = own if base is NOWHERE else self._joined(own, base)
+            elif base is not NOWHERE:
+                origin = self._origin_within(origin, base)
             cell = Cell(node, origin, caller, count=int(node.kind == "operation"))
-            operands: list[Source | None] = [fed_from] if fed_from else list(map(source, node.operands))
-            values.append(self._wire(cell, operands, base, depth))
+            operands: list[Source | None] = [argument] if argument else list(map(source_of, node.operands))
+            values.append(self._connect(cell, operands, base, depth))
             self._add(cell)
             cells.append(cell)
-        return cells, [source(result) for result in region.results]
+        return cells, [source_of(result) for result in region.results]
 
-    def _wire(self, cell: Cell, operands: list[Source | None], base: Origin, depth: int) -> Cell | list[Source | None]:
+    def _connect(
+        self, cell: Cell, operands: list[Source | None], base: Origin, depth: int
+    ) -> Cell | list[Source | None]:
+        """Expands the cell's bodies and adds its wires. Returns the cell, or for a plain call its body's results."""
         node = cell.node
-        passed_on: set[int] = set()
+        passed_to_bodies: set[int] = set()
         if node.bodies and depth >= self._max_depth:
-            cell.count += sum(self._sizes[body.region] for body in node.bodies)
+            cell.count += sum(self._operation_counts[body.region] for body in node.bodies)
         elif node.bodies:
             cell.is_wired_through = _is_plain_call(node)
             for body in node.bodies:
-                fed = None if body.feeds is None else [operands[position] for position in body.feeds]
-                inside, results = self._spread(
-                    body.region, cell, cell.origin if body.relative else base, fed, depth + 1
-                )
-                cell.bodies += (inside,)
+                arguments = None if body.feeds is None else [operands[position] for position in body.feeds]
+                body_base = cell.origin if body.relative else base
+                inner_cells, results = self._expand(body.region, cell, body_base, arguments, depth + 1)
+                cell.bodies += (inner_cells,)
                 if cell.is_wired_through:
                     return results
-                is_test = body.role == "cond"
-                cell.wires += [Wire(*found, None, None if is_test else i) for i, found in enumerate(results) if found]
+                for number, source in enumerate(results):
+                    if source:
+                        returned_as = None if body.role == "cond" else number  # A loop does not return its condition.
+                        cell.wires.append(Wire(source.cell, source.result, None, returned_as))
                 for number, position in enumerate(body.carried):
-                    inside[body.region.inputs[position]].carried_from = number
-                passed_on.update(body.feeds or ())
-        cell.wires += [Wire(*found, i) for i, found in enumerate(operands) if found and i not in passed_on]
+                    inner_cells[body.region.inputs[position]].carried_from = number
+                passed_to_bodies.update(body.feeds or ())
+        for position, source in enumerate(operands):
+            if source and position not in passed_to_bodies:
+                cell.wires.append(Wire(source.cell, source.result, position))
         return cell
 
     def _add(self, cell: Cell) -> None:
@@ -166,7 +194,7 @@ def cells_of(main: Region) -> Cells:
 
 
 def last_operation(cell: Cell) -> Cell:
-    """Of a fusion, the one that makes its result. Any other cell is its own."""
+    """Returns the operation that makes a fusion's result. For any other cell, returns the cell."""
     if cell.node.op != "fusion" or not cell.bodies:
         return cell
     return next((inner for inner in reversed(cell.bodies[0]) if inner.count and inner.node.op != "bitcast"), cell)
@@ -181,41 +209,53 @@ def _is_plain_call(node: Node) -> bool:
     return node.op in traits.PLAIN_CALLS and body.feeds is not None and returns_its_results and does_work
 
 
-def _placed_origins(region: Region) -> list[Origin]:
-    """Constants and the operations that XLA makes up have no origin, so they take a neighbour's."""
+def _origins_of(region: Region) -> list[Origin]:
+    """Returns each node's origin. Constants and the operations that XLA adds have none, so they take a neighbour's."""
     nodes = region.nodes
     origins = [node.origin if node.kind == "operation" else NOWHERE for node in nodes]
-    homeless = {i for i, node in enumerate(nodes) if origins[i] is NOWHERE and node.kind in ("operation", "constant")}
-    for index in reversed(range(len(nodes)) if homeless else ()):
+    missing = {i for i, node in enumerate(nodes) if origins[i] is NOWHERE and node.kind in ("operation", "constant")}
+    if not missing:
+        return origins
+    # First choice: the origin of the earliest node that uses it.
+    for index in reversed(range(len(nodes))):
+        if origins[index] is NOWHERE:
+            continue
         for operand in nodes[index].operands:
-            if not isinstance(operand, str) and operand.node in homeless and origins[index] is not NOWHERE:
+            if not isinstance(operand, str) and operand.node in missing:
                 origins[operand.node] = origins[index]
-    for index in sorted(homeless):
-        if origins[index] is NOWHERE or nodes[index].op == "get-tuple-element":
-            used = (origins[operand.node] for operand in nodes[index].operands if not isinstance(operand, str))
-            origins[index] = next((origin for origin in used if origin is not NOWHERE), origins[index])
+    # Second choice: that of an operand. An element of a tuple belongs with the tuple in any case.
+    for index in sorted(missing):
+        if origins[index] is not NOWHERE and nodes[index].op != "get-tuple-element":
+            continue
+        for operand in nodes[index].operands:
+            if not isinstance(operand, str) and origins[operand.node] is not NOWHERE:
+                origins[index] = origins[operand.node]
+                break
     return origins
 
 
-def _operation_counts(ordered: list[Region]) -> dict[Region, int]:
+def _operation_counts(callers_first: list[Region]) -> dict[Region, int]:
+    """Returns the number of operations that each region has when all its calls are expanded."""
     counts: dict[Region, int] = {}
-    for region in reversed(ordered):
+    for region in reversed(callers_first):
         operations = [node for node in region.nodes if node.kind == "operation"]
         counts[region] = len(operations) + sum(counts[body.region] for node in operations for body in node.bodies)
     return counts
 
 
-def _affordable_depth(ordered: list[Region]) -> int:
-    limit = MAX_CELLS + sum(len(region.nodes) for region in ordered)
-    level, total, depth = {ordered[0]: 1}, len(ordered[0].nodes), 0
-    while level:
+def _affordable_depth(callers_first: list[Region]) -> int:
+    """Returns how many levels of calls can be expanded before that adds more than `MAX_CELLS` cells."""
+    main = callers_first[0]
+    limit = MAX_CELLS + sum(len(region.nodes) for region in callers_first)
+    call_counts, cell_count, depth = {main: 1}, len(main.nodes), 0
+    while call_counts:
         deeper: dict[Region, int] = {}
-        for region, calls in level.items():
+        for region, calls in call_counts.items():
             for node in region.nodes:
                 for body in node.bodies:
                     deeper[body.region] = deeper.get(body.region, 0) + calls
-        total += sum(len(region.nodes) * calls for region, calls in deeper.items())
-        if total > limit:
+        cell_count += sum(len(region.nodes) * calls for region, calls in deeper.items())
+        if cell_count > limit:
             break
-        level, depth = deeper, depth + 1
+        call_counts, depth = deeper, depth + 1
     return depth

@@ -6,18 +6,23 @@ import contextlib
 import gc
 from collections.abc import Iterator
 
-_YOUNG, _NEVER = 50_000, 2**30
+_YOUNG_THRESHOLD = 50_000
+_NEVER = 2**30
 
 
 @contextlib.contextmanager
 def without_full_collections() -> Iterator[None]:
-    """For work that makes many objects and keeps them. The short-lived cycles of a traced function are still freed."""
-    thresholds = gc.get_threshold()
-    if thresholds[2] == _NEVER:
+    """Suspends full collections, for work that makes many objects and keeps them.
+
+    Young objects are still collected, so the short-lived cycles of a traced function are freed.
+    """
+    young, middle, old = gc.get_threshold()
+    if old == _NEVER:  # An outer block will restore the thresholds.
         yield
         return
     try:
-        gc.set_threshold(thresholds[0] and max(thresholds[0], _YOUNG), thresholds[1], _NEVER)
+        # A first threshold of 0 means that the user has turned collection off.
+        gc.set_threshold(max(young, _YOUNG_THRESHOLD) if young else 0, middle, _NEVER)
         yield
     finally:
-        gc.set_threshold(*thresholds)
+        gc.set_threshold(young, middle, old)

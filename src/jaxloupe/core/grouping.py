@@ -1,4 +1,4 @@
-"""Bringing equal things together."""
+"""Grouping and numbering items by a key."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ K = TypeVar("K", bound=Hashable)
 
 
 def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    """Returns the items of each key, in the order that they came."""
     groups: dict[K, list[T]] = {}
     for item in items:
         groups.setdefault(key(item), []).append(item)
@@ -17,7 +18,7 @@ def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
 
 
 class Numbered:
-    """Distinct rows, each known by its position."""
+    """Numbers distinct values in the order that it first sees them. Calling it returns a value's number."""
 
     def __init__(self) -> None:
         self.rows: dict[Hashable, int] = {}
@@ -27,6 +28,6 @@ class Numbered:
 
 
 def side_by_side(left: Iterable[T], right: Iterable[T], key: Callable[[T], K]) -> list[tuple[list[T], list[T]]]:
-    """For each key that both have, their things of that key."""
-    others = grouped(right, key)
-    return [(own, others[name]) for name, own in grouped(left, key).items() if name in others]
+    """Returns, for each key that both sides have, the left items and the right items of that key."""
+    left_groups, right_groups = grouped(left, key), grouped(right, key)
+    return [(items, right_groups[shared]) for shared, items in left_groups.items() if shared in right_groups]

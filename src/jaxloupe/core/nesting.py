@@ -13,15 +13,17 @@ from jaxloupe.errors import NestingError
 MAX_DEPTH = 200
 
 # JAX takes 20 frames to lower each level of scan.
-_ROOM = 25 * MAX_DEPTH
+_RECURSION_LIMIT = 25 * MAX_DEPTH
 _lock = threading.Lock()
 _limits_to_restore: list[int] = []
 
 
 def check_depth(main: Region) -> None:
+    """Raises a `NestingError` if bodies lie more than `MAX_DEPTH` deep."""
     depths: dict[Region, int] = {}
     for region in reversed(regions(main)):
-        depths[region] = max((depths[body.region] + 1 for node in region.nodes for body in node.bodies), default=0)
+        callees = (body.region for node in region.nodes for body in node.bodies)
+        depths[region] = max((depths[callee] + 1 for callee in callees), default=0)
     if depths[main] > MAX_DEPTH:
         raise NestingError(
             f"{main.name} nests calls, loops and branches {depths[main]:,} deep, and the limit is {MAX_DEPTH}."
@@ -31,6 +33,7 @@ def check_depth(main: Region) -> None:
 
 @contextlib.contextmanager
 def refusing_overflow() -> Iterator[None]:
+    """Turns a `RecursionError` into a `NestingError` that says what to do."""
     try:
         yield
     except NestingError:
@@ -44,10 +47,10 @@ def refusing_overflow() -> Iterator[None]:
 
 @contextlib.contextmanager
 def room_to_nest() -> Iterator[None]:
-    """Raises Python's recursion limit, which all threads share, until the last of them has left."""
+    """Increases Python's recursion limit. All threads share it, so it stays until the last of them has left."""
     with _lock:
         _limits_to_restore.append(sys.getrecursionlimit())
-        sys.setrecursionlimit(max(_limits_to_restore[-1], _ROOM))
+        sys.setrecursionlimit(max(_limits_to_restore[-1], _RECURSION_LIMIT))
     try:
         with refusing_overflow():
             yield

@@ -12,12 +12,18 @@ T = TypeVar("T", bound=Hashable)
 def post_order(
     starts: Iterable[T], used: Callable[[T], Iterable[T]], key: Callable[[T], Hashable] = lambda node: node
 ) -> Iterator[T]:
-    """All that the starts lead to, once for each key, and after what it uses. No depth is too great."""
-    seen, path, pending = set[Hashable](), list[T](), [iter(starts)]
+    """Yields every node that the starts lead to, once for each key, and after the nodes that it uses.
+
+    It keeps a stack of its own, so no graph is too deep for it.
+    """
+    seen: set[Hashable] = set()
+    path: list[T] = []
+    pending = [iter(starts)]  # The starts, and then the unvisited operands of each node on the path.
     while pending:
         for node in pending[-1]:
-            if (own := key(node)) not in seen:
-                seen.add(own)
+            node_key = key(node)
+            if node_key not in seen:
+                seen.add(node_key)
                 path.append(node)
                 pending.append(iter(used(node)))
                 break
@@ -28,46 +34,57 @@ def post_order(
 
 
 def users_in(used: Mapping[T, Collection[T]]) -> dict[T, list[T]]:
+    """Returns the graph with its edges reversed."""
     users: dict[T, list[T]] = {node: [] for node in used}
-    for node, others in used.items():
-        for other in others:
-            users[other].append(node)
+    for node, operands in used.items():
+        for operand in operands:
+            users[operand].append(node)
     return users
 
 
 def in_order(used: Mapping[T, Collection[T]]) -> list[T]:
-    """Each node after those that it uses. The mapping's own order settles ties, and breaks cycles."""
+    """Returns the nodes in topological order. The mapping's own order settles ties, and breaks cycles."""
     nodes, users = list(used), users_in(used)
-    places = {node: place for place, node in enumerate(nodes)}
-    waiting = {node: len(others) for node, others in used.items()}
-    ready, left, found = [places[node] for node in nodes if not waiting[node]], iter(nodes), []
-    while waiting:
-        node = nodes[heapq.heappop(ready)] if ready else next(node for node in left if node in waiting)
-        del waiting[node]
-        found.append(node)
+    positions = {node: position for position, node in enumerate(nodes)}
+    missing_operands = {node: len(operands) for node, operands in used.items()}
+    ready = [positions[node] for node in nodes if not missing_operands[node]]
+    cycle_breakers = iter(nodes)
+    order = []
+    while missing_operands:
+        if ready:
+            node = nodes[heapq.heappop(ready)]
+        else:
+            node = next(candidate for candidate in cycle_breakers if candidate in missing_operands)
+        del missing_operands[node]
+        order.append(node)
         for user in users[node]:
-            if user in waiting:
-                waiting[user] -= 1
-                if not waiting[user]:
-                    heapq.heappush(ready, places[user])
-    return found
+            if user in missing_operands:
+                missing_operands[user] -= 1
+                if not missing_operands[user]:
+                    heapq.heappush(ready, positions[user])
+    return order
 
 
 def reached(starts: Iterable[T], *neighbours: Mapping[T, Collection[T]]) -> list[list[T]]:
-    """For each start in turn, the nodes that it is the first to reach."""
-    seen, groups = set[T](), []
+    """Returns, for each start that no earlier one reaches, the nodes that it is the first to reach."""
+    seen: set[T] = set()
+    groups = []
     for start in starts:
-        if start not in seen:
-            seen.add(start)
-            group = [start]
-            for node in group:
-                for other in (other for mapping in neighbours for other in mapping[node] if other not in seen):
-                    seen.add(other)
-                    group.append(other)
-            groups.append(group)
+        if start in seen:
+            continue
+        seen.add(start)
+        group = [start]
+        for node in group:  # A breadth-first search: the list grows as we go.
+            for mapping in neighbours:
+                for neighbour in mapping[node]:
+                    if neighbour not in seen:
+                        seen.add(neighbour)
+                        group.append(neighbour)
+        groups.append(group)
     return groups
 
 
 def strong_components(used: Mapping[T, Collection[T]]) -> list[list[T]]:
-    """The largest sets of nodes that all reach each other, by Kosaraju's algorithm."""
-    return reached([*post_order(used, used.__getitem__)][::-1], users_in(used))
+    """Returns the strongly connected components, by Kosaraju's algorithm."""
+    finished = list(post_order(used, used.__getitem__))
+    return reached(reversed(finished), users_in(used))

@@ -9,13 +9,15 @@ import time
 from collections.abc import Callable, Iterator
 
 PATIENCE = 2.0
+"""The seconds before the line appears."""
 
 _Show = Callable[[str], None]
 
 
 @contextlib.contextmanager
 def status(activity: str) -> Iterator[None]:
-    show = _in_notebook() or _in_terminal()
+    """Shows the activity and its running time while the block lasts, and then erases them."""
+    show = _notebook_writer() or _terminal_writer()
     if show is None:
         yield
         return
@@ -38,7 +40,7 @@ def status(activity: str) -> Iterator[None]:
         reporter.join()
 
 
-def _in_terminal() -> _Show | None:
+def _terminal_writer() -> _Show | None:
     stream = sys.stderr
     try:
         if not (sys.stdout.isatty() and stream.isatty()):
@@ -56,7 +58,7 @@ def _in_terminal() -> _Show | None:
     return show
 
 
-def _in_notebook() -> _Show | None:
+def _notebook_writer() -> _Show | None:
     if not type(sys.stdout).__module__.startswith("ipykernel"):
         return None
     handle = sys.modules["IPython.display"].DisplayHandle()
@@ -64,7 +66,11 @@ def _in_notebook() -> _Show | None:
 
     def show(text: str) -> None:
         nonlocal is_shown
-        (handle.update if is_shown else handle.display)({"text/plain": text} if text else {}, raw=True)
+        bundle = {"text/plain": text} if text else {}
+        if is_shown:
+            handle.update(bundle, raw=True)
+        else:
+            handle.display(bundle, raw=True)
         is_shown = True
 
     return show

@@ -20,7 +20,7 @@ CUSTOM_DERIVATIVES = _ops("custom_jvp_call custom_vjp_call")
 PLAIN_CALLS = BOUNDARIES | REMATS | CUSTOM_DERIVATIVES | _ops("call", "call fusion")
 """They run their one body once, on their operands, and return its results."""
 PASS_OPERANDS_IN_ORDER = PLAIN_CALLS | _ops("composite custom_vmap_call scan shard_map xla_metadata_call")
-"""Others may have a body with as many inputs by chance."""
+"""Their operands are their body's inputs. Another operation may have as many of each by chance."""
 RUN_KERNELS = CONTROL_FLOW - {"scan"} | _ops(hlo="async-start call")
 """In a compiled program, what is inside them is launched kernel by kernel."""
 
@@ -31,7 +31,7 @@ ONE_STEP_EACH = _ops(
     pow real reduce_precision rem round rsqrt select_if_vmap shift_left shift_right_arithmetic shift_right_logical sign
     sin sqrt square sub tan tanh xor"""
 )
-"""One operation for each element of the result."""
+"""They take one FLOP for each element of the result."""
 ELEMENTWISE = ONE_STEP_EACH - {"bitcast_convert_type", "select_if_vmap"} | _ops(
     """acos acosh acospi asin asinh asinpi atan2pi atanh atanpi bessel_i0e bessel_i1e convert_element_type copy cosh
     cospi digamma erf_inv erfc exp2 exp2m1 fma fmuladd igamma igamma_grad_a igammac integer_pow lgamma log2p1 logistic
@@ -45,9 +45,11 @@ FINITE_SLOPE = _ops(
     """abs add add_any broadcast_in_dim clamp convert_element_type copy cos eq erf exp exp2 expm1 ge gt le logistic lt
     max min mul ne neg polynomial pvary select_n sign sin square sub tanh"""
 )
+"""Where their operands and results are finite, so are their derivatives."""
 ORDER_FREE = _ops("add add_any after_all and eq max min mul ne or xor", "after-all maximum minimum multiply")
+"""They are commutative."""
 COMMONPLACE = ORDER_FREE | _ops("neg sub", "negate subtract")
-"""So common that they say little of what a function does."""
+"""They are so common that they say little of what a function does."""
 PRODUCTS = _ops("conv_general_dilated dot_general ragged_dot_general", "convolution dot ragged-dot scaled-dot")
 FACTORIZATIONS = _ops(
     """cholesky cholesky_update custom_linear_solve eig eigh geqrf householder_product lu qr schur svd triangular_solve
@@ -73,7 +75,7 @@ MARKERS = _ops("name pvary reshard sharding_constraint")
 ONLY_NUMBERS = ELEMENTWISE | PRODUCTS | RESHAPES | set(ALONG_AXES)
 """Their parameters hold no body and no code. Most equations are of these, so searches skip them."""
 PROBE = "jaxloupe_probe"
-"""Ours, which is only in the traces of `probe` and `compare`."""
+"""Our own primitive, which is only in the traces of `probe` and `compare`."""
 RESHARDS = _ops("device_put reshard sharding_constraint")
 SLICES = _ops(hlo="dynamic-slice gather slice")
 UPDATES_IN_PLACE = _ops(hlo="dynamic-update-slice scatter")

@@ -1,13 +1,12 @@
-"""Numbers and lists as people say them."""
+"""Formatting amounts and lists for people. Amounts have three digits, and decimal prefixes."""
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterable, Sequence
 
 
 def _scaled(number: float, units: Sequence[str]) -> str:
-    value = float(f"{number:.3g}")
+    value = float(f"{number:.3g}")  # Rounded first, so that 999,999 is "1 M" and not "1000 k".
     for unit in units[:-1]:
         if abs(value) < 1000:
             return f"{value:g} {unit}".rstrip()
@@ -36,11 +35,18 @@ def number_text(number: float) -> str:
 
 
 def first_few(names: Iterable[str], limit: int) -> str:
+    """Lists up to `limit` names, and counts the rest: `a, b and 3 more`."""
     names = list(names)
-    return ", ".join(names[:limit]) + f" and {len(names) - limit:,} more" * (len(names) > limit)
+    listed = ", ".join(names[:limit])
+    return f"{listed} and {len(names) - limit:,} more" if len(names) > limit else listed
 
 
 def runs_text(numbers: Iterable[int]) -> str:
-    """`0..3,5`, of sorted numbers."""
-    runs = ([n for _, n in run] for _, run in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]))
+    """Writes sorted numbers with consecutive ones as ranges: `0..3,5`."""
+    runs: list[list[int]] = []
+    for number in numbers:
+        if runs and number == runs[-1][-1] + 1:
+            runs[-1].append(number)
+        else:
+            runs.append([number])
     return ",".join(f"{run[0]}..{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)

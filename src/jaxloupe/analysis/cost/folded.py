@@ -10,7 +10,7 @@ import operator
 from collections.abc import Callable
 
 from jaxloupe.core import traits
-from jaxloupe.core.cells import Cell, Cells
+from jaxloupe.core.cells import Cell, Cells, callers_of
 
 _ARITHMETIC: dict[str, Callable[..., float]] = {
     "add": operator.add,
@@ -23,38 +23,38 @@ _ARITHMETIC: dict[str, Callable[..., float]] = {
     "reshape": float,
     "sub": operator.sub,
 }
-_NEUTRAL = {"add": (0, 0), "add_any": (0, 0), "mul": (1, 1), "sub": (math.nan, 0)}
+# For the left and the right operand: the value with which the result is the other operand. NaN equals nothing.
+_NEUTRAL_OPERANDS = {"add": (0, 0), "add_any": (0, 0), "mul": (1, 1), "sub": (math.nan, 0)}
 
 
 def folded_cells(cells: Cells) -> set[Cell]:
-    uniform: dict[Cell, float] = {}
+    # The number that fills each result that is known when lowering. NaN is one that we do not work out.
+    fill_values: dict[Cell, float] = {}
     folded = set()
     for cell in cells.all:
         op = cell.node.op
         if op not in _ARITHMETIC and op not in traits.ONE_STEP_EACH:
             continue
-        values = [literal_of(cell, position) for position in range(len(cell.node.operands))]
+        operands = [literal_of(cell, position) for position in range(len(cell.node.operands))]
         for wire in cell.wires:
-            is_known = wire.cell in uniform and _function_of(wire.cell) is _function_of(cell)
-            values[wire.position or 0] = uniform[wire.cell] if is_known else None
-        if None not in values:
-            is_plain = op in _ARITHMETIC and (len(values) == 1 or op in traits.ONE_STEP_EACH)
-            uniform[cell] = _ARITHMETIC[op](*values) if is_plain else math.nan
+            is_known = wire.cell in fill_values and _enclosing_jit(wire.cell) is _enclosing_jit(cell)
+            operands[wire.position or 0] = fill_values[wire.cell] if is_known else None
+        if None not in operands:
+            can_evaluate = op in _ARITHMETIC and (len(operands) == 1 or op in traits.ONE_STEP_EACH)
+            fill_values[cell] = _ARITHMETIC[op](*operands) if can_evaluate else math.nan
             folded.add(cell)
-        elif any(map(operator.eq, values, _NEUTRAL.get(op, ()))):
+        elif any(map(operator.eq, operands, _NEUTRAL_OPERANDS.get(op, ()))):
             folded.add(cell)
     return folded
 
 
-def _function_of(cell: Cell) -> Cell | None:
+def _enclosing_jit(cell: Cell) -> Cell | None:
     """A `jit` is lowered by itself, and knows nothing of its arguments. Other calls are inlined."""
-    caller = cell.caller
-    while caller is not None and caller.node.op != "jit":
-        caller = caller.caller
-    return caller
+    return next((caller for caller in callers_of(cell) if caller.node.op == "jit"), None)
 
 
 def literal_of(cell: Cell, position: int) -> float | None:
+    """Returns an operand's value if it is a literal, here or in an inlined caller, or NaN if that is not real."""
     operand, caller = cell.node.operands[position], cell.caller
     if isinstance(operand, str):
         try:
@@ -63,6 +63,7 @@ def literal_of(cell: Cell, position: int) -> float | None:
             return math.nan
     if caller is None or not caller.is_wired_through or caller.node.op == "jit":
         return None
-    _, region, feeds, *_ = caller.node.bodies[0]
-    is_input = feeds is not None and region.nodes[operand.node].kind == "input"
-    return literal_of(caller, feeds[operand.node]) if feeds and is_input else None
+    body = caller.node.bodies[0]
+    if body.feeds and body.region.nodes[operand.node].kind == "input":
+        return literal_of(caller, body.feeds[operand.node])
+    return None

@@ -16,10 +16,11 @@ class Op(NamedTuple):
     outputs: Sequence[ArrayType]
     params: Mapping[str, Any]
     body_flops: int = 0
-    """Of one application of its reducer or combiner."""
+    """The FLOPs of one application of its reducer or combiner."""
 
     @property
     def size(self) -> int:
+        """The number of elements in its first result."""
         return self.outputs[0].size
 
 
@@ -27,14 +28,16 @@ Count = Callable[[Op], float]
 
 
 def operands_and_results(op: Op) -> int:
-    return sum(shape.bytes for shape in (*op.inputs, *op.outputs))
+    return sum(array.bytes for array in (*op.inputs, *op.outputs))
 
 
 class Rule(NamedTuple):
+    """How to count the FLOPs of a primitive, and the bytes that it reads and writes."""
+
     flops: Count
     bytes: Count = operands_and_results
     doubt: Callable[[Op], str] | None = None
-    """Why its figures are not exact for this operation, if they are not."""
+    """Returns why the figures are not exact for this operation, or an empty string if they are."""
 
 
 def nothing(op: Op) -> int:

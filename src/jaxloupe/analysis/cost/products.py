@@ -9,26 +9,27 @@ from jaxloupe.analysis.cost.op import Op, Rule
 from jaxloupe.core.array_type import ArrayType
 
 
-def _along(array: ArrayType, axes: Collection[int]) -> int:
+def _size_along(array: ArrayType, axes: Collection[int]) -> int:
     return math.prod(array.dims[axis] for axis in axes)
 
 
-def _besides(array: ArrayType, axes: Collection[int]) -> int:
+def _size_without(array: ArrayType, axes: Collection[int]) -> int:
     return math.prod(length for axis, length in enumerate(array.dims) if axis not in axes)
 
 
 def _epilogue(op: Op) -> int:
-    """What a GPU library does to the product in the same call, such as adding a bias."""
+    """Returns the FLOPs of what a GPU library does to the product in the same call, such as adding a bias."""
     return op.size * (op.params.get("epilogue_steps") or 0)
 
 
 def _epilogue_doubt(op: Op) -> str:
-    return "what is fused into a library call is not counted" * (op.params.get("epilogue_steps", 0) is None)
+    is_unknown = op.params.get("epilogue_steps", 0) is None
+    return "what is fused into a library call is not counted" if is_unknown else ""
 
 
 def _dot(op: Op) -> int:
     (contracted, _), _ = op.params["dimension_numbers"]
-    return 2 * op.size * _along(op.inputs[0], contracted) + _epilogue(op)
+    return 2 * op.size * _size_along(op.inputs[0], contracted) + _epilogue(op)
 
 
 def _ragged_dot(op: Op) -> int:
@@ -36,32 +37,44 @@ def _ragged_dot(op: Op) -> int:
     (contracted, _), _ = numbers.dot_dimension_numbers
     # Groups along a contracted axis each get a result of their own, and share that axis out.
     groups = op.inputs[2].dims[-1] if numbers.lhs_ragged_dimensions[0] in contracted else 1
-    return 2 * op.size * _along(op.inputs[0], contracted) // max(groups, 1)
+    return 2 * op.size * _size_along(op.inputs[0], contracted) // max(groups, 1)
 
 
 def _convolution(op: Op) -> int:
-    """A gradient takes as many steps as its convolution. `computes` is which of the three arrays is the result."""
-    params, arrays = op.params, list(op.inputs[:2])
-    computes = params.get("computes", 2)
-    arrays.insert(computes, op.outputs[0])
-    image, kernel, result = (arrays[0], arrays[2], arrays[1]) if computes == 0 else arrays
+    """Counts the multiply-adds that fall on data, and not on padding or between dilated elements."""
+    params = op.params
+    image, kernel, result = _arrays_of_forward_convolution(op)
     image_axes, kernel_axes, result_axes = params["dimension_numbers"]
-    # cuDNN may split the features over two axes.
-    count = 2 * _besides(result, result_axes[2:]) * _besides(kernel, [kernel_axes[0], *kernel_axes[2:]])
-    for i, stride in enumerate(params["window_strides"]):
-        spacing, padding = params["lhs_dilation"][i], params["padding"][i][0]
-        last = (image.dims[image_axes[2 + i]] - 1) * spacing
-        taps = (tap * params["rhs_dilation"][i] - padding for tap in range(kernel.dims[kernel_axes[2 + i]]))
-        count *= sum(_hits(start, stride, result.dims[result_axes[2 + i]], spacing, last) for start in taps)
-    return count + _epilogue(op)
+    # cuDNN may split the features over two axes, so we count all axes but the spatial ones.
+    flops = 2 * _size_without(result, result_axes[2:]) * _size_without(kernel, [kernel_axes[0], *kernel_axes[2:]])
+    for axis, stride in enumerate(params["window_strides"]):
+        spacing, padding = params["lhs_dilation"][axis], params["padding"][axis][0]
+        last = (image.dims[image_axes[2 + axis]] - 1) * spacing
+        steps = result.dims[result_axes[2 + axis]]
+        starts = (tap * params["rhs_dilation"][axis] - padding for tap in range(kernel.dims[kernel_axes[2 + axis]]))
+        flops *= sum(_positions_on_data(start, stride, steps, spacing, last) for start in starts)
+    return flops + _epilogue(op)
 
 
-def _hits(start: int, stride: int, steps: int, spacing: int, last: int) -> int:
-    """How many of a tap's positions fall on data, which lies at 0, `spacing`, ... `last`."""
-    inside = range(max(0, -(start // stride)), min(steps, (last - start) // stride + 1))
-    return sum(
-        len(inside[i::spacing]) for i, step in enumerate(inside[:spacing]) if (start + step * stride) % spacing == 0
-    )
+def _arrays_of_forward_convolution(op: Op) -> tuple[ArrayType, ArrayType, ArrayType]:
+    """Returns the image, the kernel and the result. A gradient in cuDNN takes as many FLOPs as its convolution."""
+    first, second, output = op.inputs[0], op.inputs[1], op.outputs[0]
+    computes = op.params.get("computes", 2)  # Which of the three has the shape of the output.
+    if computes == 0:
+        return output, second, first
+    if computes == 1:
+        return first, output, second
+    return first, second, output
+
+
+def _positions_on_data(start: int, stride: int, steps: int, spacing: int, last: int) -> int:
+    """Counts how many of `start`, `start + stride` and so on fall on data, which lies at 0, `spacing`, ... `last`."""
+    steps_inside = range(max(0, -(start // stride)), min(steps, (last - start) // stride + 1))
+    count = 0
+    for offset, step in enumerate(steps_inside[:spacing]):  # The pattern repeats after `spacing` steps.
+        if (start + step * stride) % spacing == 0:
+            count += len(steps_inside[offset::spacing])
+    return count
 
 
 def _sparse_dot(op: Op) -> int:
@@ -70,7 +83,7 @@ def _sparse_dot(op: Op) -> int:
     data, indices, dense = op.inputs[0], op.inputs[1], op.inputs[-1]
     batch_rank = len(indices.dims) - (2 if op.name == "bcoo_dot_general" else 1)
     stored = math.prod((*op.params["lhs_spinfo"].shape[:batch_rank], *data.dims[batch_rank:]))
-    return 2 * int(stored) * _besides(dense, [*contracted, *batch])
+    return 2 * int(stored) * _size_without(dense, [*contracted, *batch])
 
 
 def _attention(query_products: int, value_products: int, softmax_steps: int) -> Rule:
@@ -78,7 +91,10 @@ def _attention(query_products: int, value_products: int, softmax_steps: int) -> 
 
     def flops(op: Op) -> int:
         query, key, value = op.inputs[:3]
-        scores = op.params.get("scores") or math.prod(query.dims[:-1]) * key.dims[-2 if op.params["layout"] else -3]
+        scores = op.params.get("scores")
+        if not scores:
+            key_sequence_axis = -2 if op.params["layout"] else -3
+            scores = math.prod(query.dims[:-1]) * key.dims[key_sequence_axis]
         return scores * (2 * query_products * query.dims[-1] + 2 * value_products * value.dims[-1] + softmax_steps)
 
     def doubt(op: Op) -> str:
@@ -91,9 +107,11 @@ def _attention(query_products: int, value_products: int, softmax_steps: int) -> 
 
 
 def _attention_names(direction: str) -> str:
-    return " ".join(f"dot_product_attention{f8}_{direction}{end}" for f8 in ("", "_fp8") for end in ("", "_wrapper"))
+    plain, fp8 = f"dot_product_attention_{direction}", f"dot_product_attention_fp8_{direction}"
+    return f"{plain} {plain}_wrapper {fp8} {fp8}_wrapper"
 
 
+# Each key lists the primitives that share a rule.
 PRODUCT_RULES = {
     "dot_general scaled_dot": Rule(_dot, doubt=_epilogue_doubt),
     "scaled_matmul scaled_matmul_wrapper": Rule(lambda op: 2 * op.size * op.inputs[0].dims[-1]),
@@ -108,7 +126,7 @@ PRODUCT_RULES = {
         lambda op: 2 * op.inputs[0].size * op.inputs[2].size,
         doubt=lambda op: "a product of two sparse arrays counts every pair of elements",
     ),
-    _attention_names("fwd"): _attention(1, 1, 6),
+    _attention_names("fwd"): _attention(query_products=1, value_products=1, softmax_steps=6),
     # The backward pass computes the scores again.
-    _attention_names("bwd"): _attention(3, 2, 7),
+    _attention_names("bwd"): _attention(query_products=3, value_products=2, softmax_steps=7),
 }
