@@ -13,6 +13,7 @@ from support import line_with
 
 import jaxloupe as jl
 from jaxloupe._compat import hlo, lowering
+from jaxloupe.analysis.collectives import collective_table
 from jaxloupe.analysis.memory.arguments import argument_groups
 from jaxloupe.analysis.memory.assigned import Timeline, assigned_peak
 from jaxloupe.analysis.memory.buffers import Buffer
@@ -295,8 +296,16 @@ def test_collectives_under_scan_have_their_runs_layer_and_pass():
 
 def test_a_combined_collective_names_its_largest_types():
     arrays = [shaped(2 * length) for length in (1, 2, 3, 5, 5)]
-    (row,) = jl.trace(lambda xs: mapped(lambda xs: lax.psum(xs, "data"), xs), arrays).collectives(detail=True)
-    assert (row.bytes, row.type) == (64, "f32[5] ×2, f32[3] and 2 more")
+    table = jl.trace(lambda xs: mapped(lambda xs: lax.psum(xs, "data"), xs), arrays).collectives(detail=True)
+    assert [(row.bytes, row.type) for row in table] == [(64, "f32[5] ×2, f32[3] and 2 more")]
+    assert "only one of them" in str(table)
+
+
+@pytest.mark.parametrize(("other", "is_unsure"), [({"model": 2}, True), ({"data": 2, "model": 1}, False)])
+def test_axes_that_another_mesh_could_name_are_announced(other, is_unsure):
+    graph = jl.trace(lambda x: mapped(lambda x: lax.psum(x, "data"), x), shaped(8))._stages.graph("optimized")
+    table = collective_table(graph, [{"data": 2}, other])
+    assert ([row.axes for row in table], "meshes" in str(table)) == ([("data",)], is_unsure)
 
 
 def test_runs_multiply_and_say_when_they_are_not_known():
@@ -305,7 +314,9 @@ def test_runs_multiply_and_say_when_they_are_not_known():
         x = lax.while_loop(lambda x: x[0] < 9, lambda x: lax.pmax(x, "data") + 1, x)
         return lax.cond(x[1] > 0, lambda: lax.pmin(x, "data"), lambda: x)
 
-    table = jl.trace(lambda x: mapped(local, x), shaped(8)).collectives(detail=True)
+    program = jl.trace(lambda x: mapped(local, x), shaped(8))
+    assert "counts one run" in str(program.kernels())
+    table = program.collectives(detail=True)
     expected = {line_with(local, "psum"): 15, line_with(local, "pmax"): None, line_with(local, "pmin"): 1}
     assert {row.line: row.runs for row in table} == expected
     assert "unknown" in str(table)

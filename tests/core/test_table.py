@@ -10,6 +10,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 import jaxloupe as jl
+from jaxloupe.analysis.collectives import Collective
 from jaxloupe.analysis.cost.report import CostRow
 from jaxloupe.analysis.residuals import Residual
 from jaxloupe.core.units import bytes_text, count_text, seconds_text, share_text
@@ -53,6 +54,11 @@ def test_every_form_of_a_table_and_of_its_slices_has_every_note(form, part):
     table = jl.Table(Residual, [Residual(f"row{i}", 1000, "") for i in range(60)], note="First.\nSecond.")
     text = form(table._with_notes(["Third."])[part])
     assert re.findall(r"First|Second|Third", text) == ["First", "Second", "Third"]
+
+
+def test_a_column_of_unknown_amounts_has_no_total():
+    rows = [Collective("all-reduce", ("x",), 8, "a.py:1", None, "", False, "f32[2]")] * 2
+    assert str(jl.Table(Collective, rows)).splitlines()[-1] == "total"
 
 
 def test_the_total_of_a_long_table_includes_the_rows_that_are_not_shown():

@@ -165,6 +165,7 @@ def test_a_saved_trace_by_its_folder_or_any_of_its_files(tmp_path):
     loaded = jl.load_profile(str(tmp_path / "logs"))
     assert "rank takes" in repr(loaded)
     assert "over 3 calls" in repr(loaded)
+    assert "include the profiler's own work" in repr(loaded)
     assert all("Compiled for CPU." in str(table) for table in (loaded.time(), loaded.summary(), loaded.program.cost()))
     assert "Other programs in the trace: negative" in repr(loaded)
     assert {line_with(rank, "sort"), line_with(rank, "a @ a")} <= {row.name for row in loaded.time()}

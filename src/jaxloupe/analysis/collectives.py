@@ -70,6 +70,10 @@ def collective_table(graph: Region, meshes: Sequence[MeshShape], detail: bool = 
         notes.append("Where runs is blank, a loop's number of trips is unknown, and the total leaves that row out.")
     if any(caller.op in traits.BRANCHES for cell in exchanges for caller, _ in _enclosing_bodies(cell)):
         notes.append("A collective in a cond counts as if its branch were always taken.")
+    if any(len(_exchanged_arrays(cell.node)) > 1 for cell in exchanges):
+        notes.append("XLA combines exchanges. A row of several arrays has the line and layer of only one of them.")
+    if any(len(_candidate_axes(cell.node, meshes)) > 1 for cell in exchanges):
+        notes.append("Several of your meshes fit some rows. Their axes have the names of the first.")
     table = Table(Collective, rows, note="\n".join(notes))
     if not detail:
         table._hidden_columns = ("type", "module", "backward")
@@ -78,13 +82,10 @@ def collective_table(graph: Region, meshes: Sequence[MeshShape], detail: bool = 
 
 def _collective(cell: Cell, meshes: Sequence[MeshShape]) -> Collective:
     node, origin = cell.node, cell.origin
-    op = node.op.removesuffix("-start")
-    # A send's result is what it sends, a context and a token.
-    arrays = node.types[:-2] if node.op == "send" else node.written
-    groups = device_groups(node.params["device_groups"])
+    arrays, candidates = _exchanged_arrays(node), _candidate_axes(node, meshes)
     return Collective(
-        op=op,
-        axes=_mesh_axes(groups, meshes, is_pairs=op in traits.BETWEEN_PAIRS),
+        op=node.op.removesuffix("-start"),
+        axes=candidates[0] if candidates else (),
         bytes=bytes_of(arrays),
         line=origin.line_text,
         runs=_runs(cell),
@@ -92,6 +93,11 @@ def _collective(cell: Cell, meshes: Sequence[MeshShape]) -> Collective:
         backward=origin.backward,
         type=_types_text(arrays),
     )
+
+
+def _exchanged_arrays(node: Node) -> tuple[ArrayType, ...]:
+    # A send's result is what it sends, a context and a token.
+    return node.types[:-2] if node.op == "send" else node.written
 
 
 def _enclosing_bodies(cell: Cell) -> Iterator[tuple[Node, Body]]:
@@ -124,23 +130,18 @@ def _types_text(arrays: Sequence[ArrayType]) -> str:
     return f"{named} and {unnamed} more" if unnamed else named
 
 
-def _mesh_axes(groups: list[list[int]], meshes: Sequence[MeshShape], is_pairs: bool) -> tuple[str, ...]:
-    """Returns the axes along which the devices of a group differ, in the mesh where those span the fewest devices.
-
-    Pairs of devices span no whole axis, so they take the first mesh that is large enough.
-    """
-    best_axes: tuple[str, ...] = ()
-    best_span = math.inf
+def _candidate_axes(node: Node, meshes: Sequence[MeshShape]) -> list[tuple[str, ...]]:
+    """Returns the axes along which the devices of a group differ, in each mesh where those span the fewest devices."""
+    groups = device_groups(node.params["device_groups"])
+    # Pairs of devices span no whole axis, so any mesh that is large enough fits them equally well.
+    is_between_pairs = node.op.removesuffix("-start") in traits.BETWEEN_PAIRS
+    by_span: dict[int, list[tuple[str, ...]]] = {}
     for mesh in meshes:
         axes = _differing_axes(groups, mesh)
-        if axes is None:
-            continue
-        if is_pairs:
-            return axes
-        span = math.prod(mesh[name] for name in axes)
-        if span < best_span:
-            best_axes, best_span = axes, span
-    return best_axes
+        if axes is not None:
+            span = 0 if is_between_pairs else math.prod(mesh[name] for name in axes)
+            by_span.setdefault(span, []).append(axes)
+    return list(dict.fromkeys(by_span[min(by_span)])) if by_span else []
 
 
 def _differing_axes(groups: list[list[int]], mesh: MeshShape) -> tuple[str, ...] | None:

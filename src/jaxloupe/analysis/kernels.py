@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from jaxloupe.analysis.cost.nodes import NodeCosts
 from jaxloupe.core import traits
-from jaxloupe.core.cells import Cell, cells_of
+from jaxloupe.core.cells import Cell, callers_of, cells_of
 from jaxloupe.core.columns import Look, TableColumn
 from jaxloupe.core.figures import borrowed_origin_notes
 from jaxloupe.core.graph import Region
@@ -36,14 +36,19 @@ class Kernel:
 
 def kernel_table(graph: Region, platform: str) -> Table[Kernel]:
     costs, cells = NodeCosts(graph, platform), cells_of(graph)
+    kernel_cells = list(launched(cells.top))
     kernels = {}  # By node, so that a kernel that two calls reach has one row.
-    for cell in launched(cells.top):
+    for cell in kernel_cells:
         node = cell.node
         parts = [part for part in _fused_operations(cell) if part.node.op not in traits.BOOKKEEPING]
         ops = dict.fromkeys(part.node.name or part.node.op for part in parts)
         kernels[node] = Kernel(node.instruction, tuple(ops), _source_lines(cell, parts), costs.exclusive[node].bytes)
     rows = sorted(kernels.values(), key=lambda kernel: -kernel.bytes)
-    return Table(Kernel, rows)._with_notes(borrowed_origin_notes(cells.all))
+
+    notes = borrowed_origin_notes(cells.all)
+    if any(caller.node.op in traits.CONTROL_FLOW for cell in kernel_cells for caller in callers_of(cell)):
+        notes.append("A kernel in a loop or a branch counts one run.")
+    return Table(Kernel, rows, note="\n".join(notes))
 
 
 def launched(body: list[Cell]) -> Iterator[Cell]:

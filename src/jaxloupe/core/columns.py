@@ -107,7 +107,7 @@ def _grid_columns(
         share_entries.append(Entry("") if value is None else Entry(share_text(share), share))
 
     total = share_of_total = Entry("")
-    if column.sums:
+    if column.sums and any(column.value(row) is not None for row in rows):
         amount = _sum(column, rows)
         total = _entry(column, amount, bar=0)
         if basis:

@@ -50,6 +50,8 @@ class Table(Sequence[Row]):
             | dot_general | 1 | 2 M | 99.5% | 120 kB | True |
             | tanh | 1 | 10 k | 0.5% | 80 kB | True |
             | total | 2 | 2.01 M | 100.0% | 200 kB |  |
+            <BLANKLINE>
+            Bytes are counted as if nothing were fused.
         """
         grid, notes = self._laid_out(max_rows=None)
         return grids.as_markdown(grid, notes)

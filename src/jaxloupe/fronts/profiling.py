@@ -209,6 +209,7 @@ def load_profile(path: str | os.PathLike[str]) -> Profile:
         graph = program._stages.graph(None)
         runs = runs_in(main.events, graph, program._platform)
         times = times_of(graph, program._platform, runs)
+    times.notes.append("The times include the profiler's own work.")
     if others:
         names = [f"{other.name.removeprefix('jit_')} ({seconds_text(_busy_seconds(other))})" for other in others]
         times.notes.append(f"Other programs in the trace: {first_few(names, _PRINTED_NAMES)}.")

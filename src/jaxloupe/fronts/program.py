@@ -207,10 +207,13 @@ class Program:
             dot_general          1    2 k   95.2%     1.2 kB  True
             tanh                 1    100    4.8%  800 bytes  True
             total                2  2.1 k  100.0%       2 kB
+            Bytes are counted as if nothing were fused.
         """
         check_by(by)
         table = cost_table(cell_costs(self._stages.graph(None), self._platform), by)
-        return table._with_notes(self._target_notes()) if self._is_saved_optimized else table
+        if self._is_saved_optimized:
+            return table._with_notes(self._target_notes())
+        return table._with_notes(["Bytes are counted as if nothing were fused."])
 
     def memory(self, by: By = "line", *, detail: bool = False) -> Table[MemoryRow]:
         """Lists what takes one device's memory at the peak of the compiled program, grouped as in `cost`. It compiles.
