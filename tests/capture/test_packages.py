@@ -50,7 +50,7 @@ def lines(program):
     return {row.name for row in program.cost() if row.flops}
 
 
-OWN = {
+WRAPPINGS = {
     "function": lambda m: m.net,
     "jit of grad": lambda m: jax.jit(jax.value_and_grad(m.net)),
     "grad of partial of jit": lambda m: jax.value_and_grad(functools.partial(jax.jit(m.net), scale=3.0)),
@@ -63,9 +63,9 @@ OWN = {
 }
 
 
-@pytest.mark.parametrize("kind", OWN)
+@pytest.mark.parametrize("kind", WRAPPINGS)
 def test_the_traced_functions_package_is_the_users(models, kind):
-    program = jl.trace(OWN[kind](models), X)
+    program = jl.trace(WRAPPINGS[kind](models), X)
     assert lines(program) == LINES
     assert program._stages.capture.origins.packages == {"project"}
 

@@ -16,58 +16,75 @@ from jaxloupe.core import traits
 
 
 def differ(ours: jaxprs.AnyJaxpr, cached: jaxprs.AnyJaxpr, *, is_wrapped: bool) -> bool:
-    """The wrappers of Equinox and NNX put the inputs in another order, and add outputs."""
-    for constant_key in (id, _contents):  # Most arrays are the same objects, and need not be read.
-        digests = _Digests(constant_key)
-        shown, run = (digests.results(jaxpr, by_position=not is_wrapped) for jaxpr in (ours, cached))
-        if set(shown) <= set(run) if is_wrapped else sorted(shown) == sorted(run):
+    """Tells whether our trace of a function certainly differs from the one that JAX has cached.
+
+    `is_wrapped` is for the jits of Equinox and NNX, which put the inputs in another order and add outputs.
+    """
+    for array_key in (id, _hash_of_contents):  # Most arrays are the same objects, and need not be read.
+        hasher = _JaxprHasher(array_key)
+        our_hashes = hasher.result_hashes(ours, by_position=not is_wrapped)
+        cached_hashes = hasher.result_hashes(cached, by_position=not is_wrapped)
+        if is_wrapped:
+            are_same = set(our_hashes) <= set(cached_hashes)
+        else:
+            are_same = sorted(our_hashes) == sorted(cached_hashes)
+        if are_same:
             return False
     return True
 
 
-def _contents(array: Any) -> Hashable:
+def _hash_of_contents(array: Any) -> Hashable:
     with contextlib.suppress(Exception):  # A tracer, a Ref, or an array that is deleted or on another host.
         if hasattr(array, "dtype") and not isinstance(array, jax.Ref):
             return hash(np.asarray(arrays.without_keys(array)).tobytes())
     return None
 
 
-class _Digests:
-    def __init__(self, constant_key: Callable[[Any], Hashable]) -> None:
-        self._constant_key = constant_key
-        self._bodies: dict[int, Hashable] = {}
+class _JaxprHasher:
+    def __init__(self, array_key: Callable[[Any], Hashable]) -> None:
+        self._array_key = array_key
+        self._body_hashes: dict[int, Hashable] = {}
         self._is_error_code = jits.error_code_test()
 
-    def results(self, jaxpr: jaxprs.AnyJaxpr, *, by_position: bool = True) -> list[int]:
-        """One number for each output and each effect, which depends on all that goes into it."""
-        body, effects = jaxprs.as_body(jaxpr), []
+    def result_hashes(self, jaxpr: jaxprs.AnyJaxpr, *, by_position: bool = True) -> list[int]:
+        """Returns a hash for each output and each effect, which depends on all that goes into it."""
+        body = jaxprs.as_body(jaxpr)
+        effects = []
 
-        def apply(eqn: JaxprEqn, operands: list[int]) -> list[int]:
+        def hash_equation(eqn: JaxprEqn, operands: list[int]) -> list[int]:
             if eqn.primitive.name == traits.PROBE:
                 return operands
-            params = frozenset((key, self._parameter(value)) for key, value in eqn.params.items() if key != "name")
+            params = frozenset((key, self._parameter_key(value)) for key, value in eqn.params.items() if key != "name")
             operation = hash((eqn.primitive.name, params, *operands))
-            effects.extend([operation] * bool(eqn.effects))
+            if eqn.effects:
+                effects.append(operation)
             return [hash((operation, i)) for i in range(len(eqn.outvars))]
 
-        def literal(atom: Literal) -> int:
-            return hash(self._value(jaxprs.data_of(atom.val)))
+        def hash_literal(atom: Literal) -> int:
+            return hash(self._constant_key(jaxprs.data_of(atom.val)))
 
-        inputs = [hash((i * by_position, jaxprs.array_type(var.aval).text)) for i, var in enumerate(body.jaxpr.invars)]
-        constants = [hash(self._value(value)) for value in body.constants] or [0] * len(body.jaxpr.constvars)
-        return [*jaxprs.evaluate(body._replace(constants=constants), inputs, apply, literal), *effects]
+        inputs = []
+        for position, var in enumerate(body.jaxpr.invars):
+            inputs.append(hash((position if by_position else None, jaxprs.array_type(var.aval).text)))
+        constants = [hash(self._constant_key(value)) for value in body.constants]
+        if not constants:  # An open Jaxpr has variables for its constants, but no values.
+            constants = [0] * len(body.jaxpr.constvars)
+        outputs = jaxprs.evaluate(body._replace(constants=constants), inputs, hash_equation, hash_literal)
+        return [*outputs, *effects]
 
-    def _value(self, value: Any) -> Hashable:
+    def _constant_key(self, value: Any) -> Hashable:
         if np.shape(value):
-            return self._constant_key(value)
-        return None if self._is_error_code(value) else _contents(np.asarray(value) if np.isscalar(value) else value)
+            return self._array_key(value)
+        if self._is_error_code(value):  # `checkify` numbers its checks anew in each trace.
+            return None
+        return _hash_of_contents(np.asarray(value) if np.isscalar(value) else value)
 
-    def _parameter(self, value: Any) -> Hashable:
+    def _parameter_key(self, value: Any) -> Hashable:
         if isinstance(value, jaxprs.AnyJaxpr):
-            if id(value) not in self._bodies:
-                self._bodies[id(value)] = hash(tuple(self.results(value)))
-            return self._bodies[id(value)]
+            if id(value) not in self._body_hashes:
+                self._body_hashes[id(value)] = hash(tuple(self.result_hashes(value)))
+            return self._body_hashes[id(value)]
         if isinstance(value, tuple | list):
-            return tuple(map(self._parameter, value))
-        is_plain = isinstance(value, int | float | str | enum.Enum | np.dtype | np.generic | jax.sharding.NamedSharding)
-        return repr(value) if is_plain else None  # Each trace makes its own callbacks and derivative rules.
+            return tuple(map(self._parameter_key, value))
+        is_data = isinstance(value, int | float | str | enum.Enum | np.dtype | np.generic | jax.sharding.NamedSharding)
+        return repr(value) if is_data else None  # Each trace makes its own callbacks and derivative rules.

@@ -11,6 +11,7 @@ from jaxloupe._compat import jaxprs
 
 
 def array_digest(array: Any) -> str:
+    """Returns a hash of an array's dtype, shape and bits that is the same in every process."""
     data = np.asarray(array)
     digest = hashlib.sha256(f"{data.dtype}{data.shape}".encode())
     digest.update(np.ascontiguousarray(data).reshape(-1).view(np.uint8).data)
@@ -18,9 +19,14 @@ def array_digest(array: Any) -> str:
 
 
 def digests_of_writable_constants(jaxpr: jaxprs.AnyJaxpr) -> dict[int, str]:
-    """By id. JAX keeps only a view of a NumPy array, and its owner may write to it before the next trace."""
-    constants = (constant for body in jaxprs.nested(jaxpr) for constant in body.constants)
-    held = {id(constant): jaxprs.data_of(constant) for constant in constants}
-    return {
-        key: array_digest(data) for key, data in held.items() if isinstance(data, np.ndarray) and data.flags.writeable
-    }
+    """Returns the digest of each writable NumPy array that a Jaxpr captures, by the id of the constant.
+
+    JAX keeps only a view of such an array, and its owner may write to it before the next trace.
+    """
+    digests = {}
+    for body in jaxprs.nested(jaxpr):
+        for constant in body.constants:
+            data = jaxprs.data_of(constant)
+            if id(constant) not in digests and isinstance(data, np.ndarray) and data.flags.writeable:
+                digests[id(constant)] = array_digest(data)
+    return digests

@@ -13,36 +13,46 @@ from jaxloupe.capture.frames import is_hidden
 from jaxloupe.capture.rule_closures import RuleClosure
 
 DERIVATIVES = 2
-"""How many to follow. A rule calls functions that have rules, its own among them, so there is no last one."""
+"""To which order of derivative rules are followed. A rule may call its own function, so there is no last order."""
 
-Rules = list[AnyJaxpr | str | None]
+Rule = AnyJaxpr | str | None
+"""A traced rule, or text if the rule itself raises, or None if it cannot be traced, as when it closes over a tracer."""
+
+Rules = list[Rule]
 
 
 def rules_of(eqn: JaxprEqn, context: str = "comparing", tests_for_zeros: bool = False) -> Rules:
-    """For all operands at once or, since a rule may refuse some of them, for each by itself."""
-    varied = rules.differentiable_operands(eqn)
-    rule = _rule(eqn, varied, context)
-    if len(varied) > 1 and isinstance(rule, str):
-        return [_rule(eqn, [i], context) for i in varied]
-    # So that each operand's tangent is a symbolic zero once.
-    halves = [varied[::2], varied[1::2]] if len(varied) > 1 and tests_for_zeros else []
-    return [rule, *(_rule(eqn, half, context) for half in halves)]
+    """Traces the derivative of an equation in all its operands or, if the rule refuses that, in each by itself.
+
+    Args:
+        eqn: A call of a `custom_jvp` or a `custom_vjp`.
+        context: The cache context to trace under.
+        tests_for_zeros: Whether the rule may branch on symbolic zeros, and so needs further traces.
+    """
+    operands = rules.differentiable_operands(eqn)
+    rule = _trace_rule(eqn, operands, context)
+    if len(operands) > 1 and isinstance(rule, str):
+        return [_trace_rule(eqn, [operand], context) for operand in operands]
+    if len(operands) > 1 and tests_for_zeros:
+        # Each operand's tangent is a symbolic zero in one of the two halves.
+        return [rule, _trace_rule(eqn, operands[::2], context), _trace_rule(eqn, operands[1::2], context)]
+    return [rule]
 
 
-def _rule(eqn: JaxprEqn, varied: list[int], context: str) -> AnyJaxpr | str | None:
-    """Text if the rule itself raises. None if it cannot be traced, as when it closes over a tracer."""
+def _trace_rule(eqn: JaxprEqn, operands: list[int], context: str) -> Rule:
     try:
         with cache_context(context), equations.whole_tracebacks():
-            return rules.traced_rule(eqn, varied)
+            return rules.traced_rule(eqn, operands)
     except Exception as error:
-        is_refusal = not is_hidden(traceback.extract_tb(error.__traceback__)[-1].filename)
-        return f"raises {type(error).__name__}" if is_refusal else None
+        is_raised_by_rule = not is_hidden(traceback.extract_tb(error.__traceback__)[-1].filename)
+        return f"raises {type(error).__name__}" if is_raised_by_rule else None
     finally:
-        _forget_traces(eqn)
+        _clear_vjp_caches(eqn)
 
 
-def _forget_traces(eqn: JaxprEqn) -> None:
-    """JAX keeps a rule's trace and its results' structure apart, so after ours a later gradient would mix two."""
-    for own in (eqn, *jaxprs.equations_in(*(body.jaxpr for body in jaxprs.bodies_of(eqn)))):
-        if own.primitive.name == "custom_vjp_call":
-            RuleClosure(own).forget_traces()
+def _clear_vjp_caches(eqn: JaxprEqn) -> None:
+    # JAX keeps a rule's trace and its results' structure apart, so after ours a later gradient would mix two.
+    inner_equations = jaxprs.equations_in(*(body.jaxpr for body in jaxprs.bodies_of(eqn)))
+    for equation in (eqn, *inner_equations):
+        if equation.primitive.name == "custom_vjp_call":
+            RuleClosure(equation).clear_caches()

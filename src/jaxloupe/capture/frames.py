@@ -21,6 +21,7 @@ ENTRY_FUNCTION = "flat_fun"
 _HIDDEN_FOLDERS = (os.path.dirname(jax.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
 _STANDARD_LIBRARY = (sysconfig.get_path("stdlib") + os.sep, os.path.dirname(os.__file__) + os.sep)
 _GENERATED = ("<frozen ", "<@beartype", "<jaxloupe>")
+_SEPARATOR = re.compile(r"[/\\]")
 _INSTALLED = re.compile(r"[/\\](?:site|dist)-packages[/\\]")
 # What models are made with, checked by and trained by. These are the user's only if asked for by name.
 _TOOLKITS = frozenset(
@@ -32,6 +33,7 @@ _TOOLKITS = frozenset(
 
 @functools.cache
 def is_hidden(file: str) -> bool:
+    """Tells whether a file is part of JAX, jaxloupe or Python, whose lines are never shown."""
     # Without a virtual environment, site-packages lies inside the standard library's folder.
     in_standard_library = file.startswith(_STANDARD_LIBRARY) and not _INSTALLED.search(file)
     return in_standard_library or file.startswith(_HIDDEN_FOLDERS + _GENERATED)
@@ -39,19 +41,21 @@ def is_hidden(file: str) -> bool:
 
 @functools.cache
 def is_users(file: str, packages: frozenset[str] = frozenset()) -> bool:
-    """`packages` are the installed ones that count as the user's."""
+    """Tells whether a file is the user's: one that is not installed, or is in one of `packages`."""
     return (not is_hidden(file) and not _INSTALLED.search(file)) or is_in_packages(file, packages)
 
 
 @functools.cache
 def installed_module(file: str) -> str:
-    """The dotted name of a file in site-packages, on this machine or another. Empty for any other file."""
-    _, *inside = _INSTALLED.split(file)
-    return re.sub(r"[/\\]", ".", inside[-1].removesuffix(".py")) if inside else ""
+    """Returns the dotted name of a file in site-packages, on this machine or another, and "" for any other file."""
+    parts = _INSTALLED.split(file)
+    if len(parts) == 1:
+        return ""
+    return _SEPARATOR.sub(".", parts[-1].removesuffix(".py"))
 
 
 def may_be_users(file: str) -> bool:
-    """Whether it is the user's, or of an installed package that could be their project."""
+    """Tells whether a file is the user's, or is in an installed package that could be their project."""
     return not is_hidden(file) and installed_module(file).partition(".")[0] not in _TOOLKITS
 
 
@@ -62,25 +66,29 @@ def is_in_packages(file: str, packages: Iterable[str]) -> bool:
 def is_users_module(value: object, is_users: Callable[[str], bool] = is_users) -> TypeGuard[types.ModuleType]:
     if not isinstance(value, types.ModuleType):
         return False
-    return value.__name__ == "__main__" or is_users(vars(value).get("__file__") or "<frozen >")
+    file = vars(value).get("__file__") or "<frozen >"  # One that has no file is built into Python.
+    return value.__name__ == "__main__" or is_users(file)
 
 
 def is_users_class(cls: type, is_users: Callable[[str], bool] = is_users) -> bool:
-    """A class that was made by `exec`, as in a doctest, may name a module that is not loaded."""
     module = sys.modules.get(cls.__module__)
-    is_heap_type = any(isinstance(member, types.FunctionType) for member in vars(cls).values())
-    return is_heap_type if module is None else is_users_module(module, is_users)
+    if module is not None:
+        return is_users_module(module, is_users)
+    # A class that was made by `exec`, as in a doctest, may name a module that is not loaded.
+    return any(isinstance(member, types.FunctionType) for member in vars(cls).values())
 
 
 def frame_at(file: str, line: int, function: str, packages: frozenset[str] = frozenset()) -> Frame:
-    return Frame(file, line, function, _label(file), is_users(file, packages))
+    return Frame(file, line, function, _file_label(file), is_users(file, packages))
 
 
-def _label(file: str) -> str:
+def _file_label(file: str) -> str:
+    """Returns the name of a file without its folder, or the name of a notebook cell."""
     # A kernel compiles each cell under the name of a temporary file.
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    if shell is not None and (cell := shell.compile.format_code_name(file)):
+    cell = None if shell is None else shell.compile.format_code_name(file)
+    if cell:
         return str(cell[1])
     if file.startswith("<doctest "):
-        return "<doctest " + re.split(r"[/\\]", file.removeprefix("<doctest "))[-1]
-    return re.split(r"[/\\]", file)[-1]
+        return "<doctest " + _SEPARATOR.split(file.removeprefix("<doctest "))[-1]
+    return _SEPARATOR.split(file)[-1]

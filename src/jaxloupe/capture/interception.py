@@ -42,18 +42,19 @@ _CALLING_PRIMITIVES = (
 
 
 def record(recorder: Recorder, trace: Callable[[], T]) -> T:
-    intercepting = getattr(linen.api(), "intercept_methods", contextlib.nullcontext)
+    """Runs `trace` while the recorder is told of each module that runs and each body that is called."""
+    intercept_methods = getattr(linen.api(), "intercept_methods", contextlib.nullcontext)
     with (
         tracing_context(recorder.cache_key),
         recorded_by(recorder),
-        intercepting(_intercept_linen),
+        intercept_methods(_intercept_linen),
         members_shown_to(recorder.name_member),
     ):
         return _patches.around(lambda: recorder.around(trace))
 
 
 def run_inside(tag: ModuleTag, module: object, recorder: Recorder, job: Callable[[], Any]) -> Any:
-    """This function's frame marks, in a traceback, where the module was entered."""
+    """Runs a module's method under its tag. In a traceback, this frame marks where the module was entered."""
     recorder.running.append(module)
     try:
         with stacks.tagged(tag):
@@ -66,21 +67,25 @@ def run_inside(tag: ModuleTag, module: object, recorder: Recorder, job: Callable
 
 
 def make_call(call: Call, values: Sequence[Any]) -> Any:
+    """Calls the user's function on these values. If it is a module's method, the module is recorded too."""
     args, kwargs = call.split(values)
     is_method = bool(args) and call.arguments[0].bound and frameworks.is_method_of(args[0], call.fun)
     job = functools.partial(call.fun, *args, **kwargs)
-    return _run(args[0], job) if is_method else job()
+    return _run_method(args[0], job) if is_method else job()
 
 
 def _intercept_linen(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
     job = functools.partial(method, *args, **kwargs)
-    return job() if context.method_name == "setup" else _run(context.module, job)
+    return job() if context.method_name == "setup" else _run_method(context.module, job)
 
 
-def _run(module: Any, job: Callable[[], Any]) -> Any:
-    recorder, tag = current_recorder(), None
-    if recorder is None or (recorder.running and recorder.running[-1] is module):
+def _run_method(module: Any, job: Callable[[], Any]) -> Any:
+    recorder = current_recorder()
+    if recorder is None:
         return job()
+    if recorder.running and recorder.running[-1] is module:  # One of its methods calls another.
+        return job()
+    tag = None
     if isinstance(module, linen.module_types()) and getattr(module, "scope", None) is not None:
         path = linen.path_of(module, recorder.running)
         tag = ModuleTag(ModuleRef(None, (), path[0], path[1:], type(module).__name__, recorder.seen()))
@@ -90,8 +95,8 @@ def _run(module: Any, job: Callable[[], Any]) -> Any:
     return job() if tag is None else run_inside(tag, module, recorder, job)
 
 
-class _Method:
-    """Stands in a class for one of its methods."""
+class _RecordedMethod:
+    """A descriptor that replaces a method of a class, and records the calls of a thread that is tracing."""
 
     def __init__(self, original: Any) -> None:
         self.original = original
@@ -100,28 +105,33 @@ class _Method:
     def _recorded(self) -> Callable[..., Any]:
         original = self.original
 
-        def bound(module: object, /, *args: Any, **kwargs: Any) -> Any:
+        def call_descriptor(module: object, /, *args: Any, **kwargs: Any) -> Any:
             return original.__get__(module, type(module))(*args, **kwargs)
 
         @functools.wraps(original, updated=())
         def recorded(module: object, /, *args: Any, **kwargs: Any) -> Any:
-            method = original if inspect.isfunction(original) else bound
-            return _run(module, functools.partial(method, module, *args, **kwargs))
+            method = original if inspect.isfunction(original) else call_descriptor  # Such as a jitted method.
+            return _run_method(module, functools.partial(method, module, *args, **kwargs))
 
         return recorded
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        if current_recorder() is None or (instance is None and not inspect.isfunction(self.original)):
+        if current_recorder() is None:
             return self.original.__get__(instance, owner)
-        return self._recorded if instance is None else types.MethodType(self._recorded, instance)
+        if instance is not None:
+            return types.MethodType(self._recorded, instance)
+        return self._recorded if inspect.isfunction(self.original) else self.original.__get__(None, owner)
 
 
 def _tagging_bind(primitive: Primitive) -> Callable[..., Any]:
-    own_bind, name = vars(primitive).get("bind"), primitive.name
+    """Returns a `bind` for a primitive that tags each call with the arrays that it passes."""
+    name = primitive.name
+    instance_bind = vars(primitive).get("bind")
 
     def tagging_bind(*operands: Any, **params: Any) -> Any:
-        # The class's is looked up each time, since probing by line replaces it.
-        recorder, bind = current_recorder(), own_bind or types.MethodType(type(primitive).bind, primitive)
+        # The class's `bind` is looked up each time, since probing by line replaces it.
+        bind = instance_bind or types.MethodType(type(primitive).bind, primitive)
+        recorder = current_recorder()
         if recorder is not None and name == "jit":
             recorder.caches.check_inner(params["jaxpr"])
         if recorder is None or jaxprs.is_inlined_while_tracing(params) or _is_tagged_already(name):
@@ -135,7 +145,7 @@ def _tagging_bind(primitive: Primitive) -> Callable[..., Any]:
 
 
 def _is_tagged_already(primitive: str) -> bool:
-    """Transformations bind a call again, with operands that the user never passed."""
+    """Tells whether a transformation is binding a call again, with operands that the user never passed."""
     for entry in reversed(stacks.name_stack()):
         if isinstance(entry, stacks.Tag) or stacks.is_scope(entry):
             return isinstance(entry, CallTag) and entry.primitive == primitive
@@ -146,33 +156,40 @@ def _subclasses(bases: tuple[type, ...]) -> set[type]:
     return set(post_order(bases, type.__subclasses__)).difference(bases)
 
 
-def _is_entry_point(cls: type, name: str, attribute: object) -> bool:
+def _needs_patch(cls: type, name: str, attribute: object) -> bool:
+    """Tells whether an attribute is `__call__` or a public method, and has not been replaced yet."""
     if name == "__call__":
         is_method = hasattr(type(attribute), "__get__") and not isinstance(attribute, staticmethod | classmethod)
     else:
         is_function = inspect.isfunction(attribute) or (callable(attribute) and jit_settings(attribute) is not None)
-        is_method = is_function and name not in getattr(cls, "__dataclass_fields__", ())
-    return is_method and not isinstance(attribute, _Method) and not getattr(attribute, "__isabstractmethod__", False)
+        is_method = is_function and name not in getattr(cls, "__dataclass_fields__", ())  # Not a field's default.
+    if not is_method or isinstance(attribute, _RecordedMethod):
+        return False
+    return not getattr(attribute, "__isabstractmethod__", False)
 
 
-def _mixins(layers: set[type]) -> Iterator[type]:
-    """The plain classes that layers inherit from, apart from those of Python and of the frameworks."""
-    for base in {base for cls in layers for base in cls.__mro__} - layers:
-        functions = (inspect.unwrap(member) for member in vars(base).values() if hasattr(type(member), "__get__"))
-        if any(inspect.isfunction(fun) and may_be_users(fun.__code__.co_filename) for fun in functions):
+def _mixins(layer_classes: set[type]) -> Iterator[type]:
+    """Yields the plain classes that layers inherit from, apart from those of Python and of the frameworks."""
+    bases: set[type] = set()
+    for cls in layer_classes:
+        bases.update(cls.__mro__)
+    for base in bases - layer_classes:
+        methods = (inspect.unwrap(member) for member in vars(base).values() if hasattr(type(member), "__get__"))
+        if any(inspect.isfunction(method) and may_be_users(method.__code__.co_filename) for method in methods):
             yield base
 
 
 def _missing_patches() -> Iterator[Patch]:
     for primitive in (*_CALLING_PRIMITIVES, stacks.shard_map_primitive()):
-        if getattr(primitive.bind, "__module__", None) != __name__:  # That of remat has a `bind` of its own.
+        # Remat's primitive has a `bind` of its own, so only the module shows whether one is ours.
+        if getattr(primitive.bind, "__module__", None) != __name__:
             yield primitive, "bind", _tagging_bind(primitive)
-    layers = {cls for cls in _subclasses(frameworks.module_types()) if not equinox.is_wrapper(cls)}
+    layer_classes = {cls for cls in _subclasses(frameworks.module_types()) if not equinox.is_wrapper(cls)}
     # Linen's hook covers its own classes, but not their mixins.
-    for cls in (*layers, *_mixins(layers | _subclasses(linen.module_types()))):
+    for cls in (*layer_classes, *_mixins(layer_classes | _subclasses(linen.module_types()))):
         for name, attribute in list(vars(cls).items()):
-            if (name == "__call__" or name[0] != "_") and _is_entry_point(cls, name, attribute):
-                yield cls, name, _Method(attribute)
+            if (name == "__call__" or name[0] != "_") and _needs_patch(cls, name, attribute):
+                yield cls, name, _RecordedMethod(attribute)
 
 
 _patches = Patches(_missing_patches)

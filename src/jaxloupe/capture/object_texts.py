@@ -2,6 +2,8 @@
 
 An installed library's functions and classes are known by name, and the user's by their code and all that it reads.
 What cannot be looked into equals only itself.
+
+Pins store digests of these texts, so their spelling is part of the format of pins.
 """
 
 from __future__ import annotations
@@ -35,10 +37,12 @@ from jaxloupe.frameworks import equinox
 UNSEEN = "?"
 """Ends the text of anything that has a part which could not be looked into."""
 
-_PLAIN = (type(None), bool, int, float, complex, str, bytes, type(...), range)
-_METHODS = (types.FunctionType, staticmethod, classmethod, property)
+_PLAIN_TYPES = (type(None), bool, int, float, complex, str, bytes, type(...), range)
+_METHOD_TYPES = (types.FunctionType, staticmethod, classmethod, property)
+_IMPLICIT_METHODS = ("__call__", "__getitem__", "__missing__")
 _MAX_OBJECTS, _MAX_DEPTH = 200_000, 60
-_PROCESS = os.urandom(8).hex()
+_PROCESS_TOKEN = os.urandom(8).hex()
+_UNSEEN_DIGEST = re.compile(r"#[0-9a-f]{16,}\?")
 
 
 def digest(text: str) -> str:
@@ -46,195 +50,257 @@ def digest(text: str) -> str:
 
 
 def unseen(value: object) -> str:
-    """The caller keeps `value` alive, so that its id stays its own."""
-    return f"#{_PROCESS}{id(value):x}{UNSEEN}"
+    """Returns a text that only this object has. The caller must keep it alive, so that its id is not reused."""
+    return f"#{_PROCESS_TOKEN}{id(value):x}{UNSEEN}"
+
+
+def has_unseen(text: str) -> bool:
+    """Tells whether a text stands for something that has a part which could not be looked into."""
+    return _UNSEEN_DIGEST.search(text) is not None
 
 
 class Reading(NamedTuple):
+    """An object, and the text that it had when it was read."""
+
     value: object
     text: str
     names: tuple[Names, ...]
-    """Of all that is inside it."""
+    """The names that the code inside it offers and reads."""
 
 
 class ObjectTexts:
-    """`packages` are the installed ones that count as the user's."""
+    """Makes the texts of objects, and caches them by id.
+
+    Args:
+        jaxpr_text: Returns the text of a Jaxpr inside an object. With None, such an object has no text.
+        packages: The installed packages that count as the user's.
+        earlier: Readings to use instead of reading those objects again.
+    """
 
     def __init__(
-        self, jaxpr_text: Callable[[AnyJaxpr], str] | None, packages: frozenset[str], known: Iterable[Reading] = ()
+        self, jaxpr_text: Callable[[AnyJaxpr], str] | None, packages: frozenset[str], earlier: Iterable[Reading] = ()
     ) -> None:
         self._jaxpr_text = jaxpr_text
         self._is_users: Callable[[str], bool] = lambda file: is_users(file, packages)
-        self._known = {id(reading.value): reading for reading in known}
+        self._cache = {id(reading.value): reading for reading in earlier}
         self._names: list[Names] = []
-        self._skipped_jaxprs = 0
+        """What has been met in the current parameter. One function may read the attributes that another holds."""
+        self._depths: dict[int, int] = {}
+        """The depth of each object that is being read, by its id."""
+        self._visit_count = 0
+        self._cycle_count = 0
+        self._skipped_jaxpr_count = 0
         self.unseen_values: list[object] = []
-        """Known by their ids, so they must live as long as the texts."""
-        self._open: dict[int, int] = {}
-        self._visits = self._cycles = 0
+        """The objects that texts name by their ids. They must live as long as the texts."""
 
     def of_parameter(self, value: Any) -> str | None:
-        """With the names of the parameters that are passed by keyword. None if it holds a Jaxpr that has no text."""
-        self._names, skipped = [], self._skipped_jaxprs
-        text, taken = self.of(value), set[tuple[str, str]]()
-        while attributes := passed_on(self._names, taken):
-            text += "".join(f" {own}" for own in map(self.of, attributes) if not has_unseen(own))
-        if skipped != self._skipped_jaxprs:
+        """Returns the text of an equation's parameter, or None if it holds a Jaxpr that has no text.
+
+        This adds what no single function inside it shows: the attributes that one holds and another reads, and the
+        names of the parameters that one passes to another by keyword.
+        """
+        self._names = []
+        skipped_before = self._skipped_jaxpr_count
+        text = self.of(value)
+        attributes_read: set[tuple[str, str]] = set()
+        while attributes := passed_on(self._names, attributes_read):  # Each may bring code that reads more.
+            for attribute_text in map(self.of, attributes):
+                if not has_unseen(attribute_text):  # Often it is a lock, which says nothing.
+                    text += f" {attribute_text}"
+        if self._skipped_jaxpr_count != skipped_before:
             return None
-        places = keyword_places(list(dict.fromkeys(self._names))) if self._names else ()
-        return f"{text} #{digest(repr(places))}" if places else text
+        keywords = keyword_places(list(dict.fromkeys(self._names))) if self._names else ()
+        return f"{text} #{digest(repr(keywords))}" if keywords else text
 
     def readings(self) -> list[Reading]:
-        return list(self._known.values())
+        return list(self._cache.values())
 
     def of(self, value: Any) -> str:
-        if type(value) in _PLAIN:
+        """Returns plain data as it is written, and any other object as a digest."""
+        if type(value) in _PLAIN_TYPES:
             return repr(value)
-        if type(value) in (tuple, list):
-            return self._items(value)
-        if isinstance(value, np.dtype) or (isinstance(value, np.integer) and not self._open):
+        if type(value) is tuple:
+            return f"({','.join(map(self.of, value))})"
+        if type(value) is list:  # Unlike a tuple, it can hold itself.
+            return self._read_guarded(value, self._list_text, as_digest=False)
+        # As a parameter a NumPy integer is only a number. Inside an object its dtype can matter.
+        if isinstance(value, np.dtype) or (isinstance(value, np.integer) and not self._depths):
             return str(value)
         if isinstance(value, enum.Enum):
-            own = self.of(value.value) + self._subclass_part(value, {}) if self._is_users_class(type(value)) else ""
-            return f"{type(value).__name__}.{value.name}{own}"
-        if id(value) in self._known:
-            self._names += self._known[id(value)].names
-            return self._known[id(value)].text
+            return self._enum_text(value)
+        if id(value) in self._cache:
+            reading = self._cache[id(value)]
+            self._names += reading.names
+            return reading.text
         is_array = isinstance(value, np.ndarray | np.generic | jax.Array)
-        return self._guarded(value, lambda: self._look_into(value), is_short=is_array)
+        return self._read_guarded(value, self._object_text, as_digest=not is_array)
 
-    def _items(self, items: Any) -> str:
-        if type(items) is tuple:
-            return f"({','.join(map(self.of, items))})"
-        return self._guarded(items, lambda: f"[{','.join(map(self.of, items))}]", is_short=True)
+    def _read_guarded(self, value: object, read: Callable[[Any], str], *, as_digest: bool) -> str:
+        """Returns `read(value)` and caches it, safe from cycles, from endless objects and from exceptions."""
+        if id(value) in self._depths:
+            self._cycle_count += 1
+            return f"^{len(self._depths) - self._depths[id(value)]}"
+        self._visit_count = self._visit_count + 1 if self._depths else 0
+        cycles_before, skipped_before, names_before = self._cycle_count, self._skipped_jaxpr_count, len(self._names)
 
-    def _guarded(self, value: object, look: Callable[[], str], *, is_short: bool = False) -> str:
-        if id(value) in self._open:
-            self._cycles += 1
-            return f"^{len(self._open) - self._open[id(value)]}"
-        self._visits = self._visits + 1 if self._open else 0
-        cycles, skipped, first_name, text = self._cycles, self._skipped_jaxprs, len(self._names), None
-        if self._visits < _MAX_OBJECTS and len(self._open) < _MAX_DEPTH:
-            self._open[id(value)] = len(self._open)
+        text = None
+        if self._visit_count < _MAX_OBJECTS and len(self._depths) < _MAX_DEPTH:
+            self._depths[id(value)] = len(self._depths)
             with contextlib.suppress(Exception):  # Any object of the user's comes by here.
-                text = look()
-            del self._open[id(value)]
+                text = read(value)
+            del self._depths[id(value)]
         if text is None:
             text = unseen(value)
             self.unseen_values.append(value)
-        elif not is_short:
+        elif as_digest:
             text = f"#{digest(text)}{UNSEEN if has_unseen(text) else ''}"
-        self._names[first_name:] = names = tuple(dict.fromkeys(self._names[first_name:]))
-        if skipped == self._skipped_jaxprs and (cycles == self._cycles or text.endswith(UNSEEN)):
-            self._known[id(value)] = Reading(value, text, names)
+
+        names = tuple(dict.fromkeys(self._names[names_before:]))
+        self._names[names_before:] = names
+        # The text of a part of a cycle depends on where the cycle was entered.
+        is_reusable = self._cycle_count == cycles_before or text.endswith(UNSEEN)
+        if is_reusable and self._skipped_jaxpr_count == skipped_before:
+            self._cache[id(value)] = Reading(value, text, names)
         return text
 
-    def _look_into(self, value: Any) -> str:
+    def _list_text(self, items: list[Any]) -> str:
+        return f"[{','.join(map(self.of, items))}]"
+
+    def _enum_text(self, member: enum.Enum) -> str:
+        name = f"{type(member).__name__}.{member.name}"
+        if not self._is_users_class(type(member)):
+            return name
+        return name + self.of(member.value) + self._subclass_text(member, {})
+
+    def _object_text(self, value: Any) -> str:
         if isinstance(value, AnyJaxpr):
-            self._skipped_jaxprs += self._jaxpr_text is None
-            return self._jaxpr_text(value) if self._jaxpr_text else ""
-        if keywords := _keywords_of_call(value):
+            if self._jaxpr_text is not None:
+                return self._jaxpr_text(value)
+            self._skipped_jaxpr_count += 1
+            return ""
+        keywords = _keywords_of_call(value)
+        if keywords:
             self._names.append(Names(keywords=keywords))
-        if (other := equations.stand_in(value)) is not value:
-            return self.of(other)
+        stand_in = equations.stand_in(value)
+        if stand_in is not value:
+            return self.of(stand_in)
         if isinstance(value, np.ndarray | np.generic | jax.Array):
-            return self._array(value) + self._beyond_items(value)
+            return self._array_text(value) + self._container_extras(value)
         if isinstance(value, set | frozenset):
-            return f"set{sorted(map(self.of, value))}{self._beyond_items(value)}"
+            return f"set{sorted(map(self.of, value))}{self._container_extras(value)}"
         if isinstance(value, dict | types.MappingProxyType):
-            return f"{type(value).__name__}{self.of(tuple(value.items()))}{self._beyond_items(value)}"
-        return self._code(value) or self._pickled(value)
+            return f"{type(value).__name__}{self.of(tuple(value.items()))}{self._container_extras(value)}"
+        return self._code_text(value) or self._pickle_text(value)
 
     def _is_users_class(self, cls: type) -> bool:
         return is_users_class(cls, self._is_users)
 
-    def _subclass_part(self, value: Any, attributes: dict[str, Any]) -> str:
-        """Its methods and attributes count where they are read. Python calls a few without naming them."""
-        bases = filter(self._is_users_class, type(value).__mro__[::-1])
-        members = {name: own for base in bases for name, own in vars(base).items() if isinstance(own, _METHODS)}
-        self._names.append(Names(space=Namespace(f"{id(value)}", members | attributes)))
-        return "".join(self.of(members[name]) for name in ("__call__", "__getitem__", "__missing__") if name in members)
+    def _subclass_text(self, value: Any, attributes: dict[str, Any]) -> str:
+        """Returns the text of the methods that Python calls unnamed. Other members count where code names them."""
+        methods: dict[str, Any] = {}
+        for base in reversed(type(value).__mro__):
+            if self._is_users_class(base):
+                methods |= {name: member for name, member in vars(base).items() if isinstance(member, _METHOD_TYPES)}
+        self._names.append(Names(space=Namespace(f"{id(value)}", methods | attributes)))
+        return "".join(self.of(methods[name]) for name in _IMPLICIT_METHODS if name in methods)
 
-    def _beyond_items(self, container: Any) -> str:
-        """What a subclass adds to an array, a set or a dict."""
-        parts = factories([container]) if isinstance(container, collections.defaultdict) else []
-        parts += [container.mask, container.fill_value] if isinstance(container, np.ma.MaskedArray) else []
+    def _container_extras(self, container: Any) -> str:
+        """Returns the text of what a subclass adds to an array, a set or a dict."""
+        extras = []
+        if isinstance(container, collections.defaultdict):
+            extras = factories([container])
+        elif isinstance(container, np.ma.MaskedArray):
+            extras = [container.mask, container.fill_value]
+        text = "".join(map(self.of, extras))
         if not self._is_users_class(type(container)):
-            return "".join(map(self.of, parts))
-        attributes = {} if (own := getattr(container, "__dict__", {})) is container else own
-        return "".join(map(self.of, parts)) + self._subclass_part(container, attributes)
+            return text
+        attributes = getattr(container, "__dict__", {})
+        # A dict with attribute access may be its own `__dict__`.
+        return text + self._subclass_text(container, {} if attributes is container else attributes)
 
-    def _array(self, array: Any) -> str:
+    def _array_text(self, array: Any) -> str:
         if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
             return f"{array.dtype}{array_digest(jax.random.key_data(array))}"
         return self.of(array.tolist()) if array.dtype.hasobject else array_digest(array)
 
-    def _code(self, value: Any) -> str | None:
-        if isinstance(value, types.ModuleType | logging.Logger):
-            self._names += (
-                [Names(space=Namespace(value.__name__, vars(value)))] if is_users_module(value, self._is_users) else []
-            )
-            return f"module {getattr(value, '__name__', None) or value.name}"
+    def _code_text(self, value: Any) -> str | None:
+        """Returns the text of a module, a class or any kind of function, and None for other objects."""
+        if isinstance(value, logging.Logger):
+            return f"module {value.name}"
+        if isinstance(value, types.ModuleType):
+            if is_users_module(value, self._is_users):
+                self._names.append(Names(space=Namespace(value.__name__, vars(value))))
+            return f"module {value.__name__}"
         if isinstance(value, type):
-            return self._class(value)
+            return self._class_text(value)
         if inspect.isfunction(value):
-            return self._function(value)
+            return self._function_text(value)
         if isinstance(value, types.CodeType):
-            self._names += names_of(value), Names(code=value)
-            counts = value.co_argcount, value.co_kwonlyargcount
-            return self.of((value.co_code, value.co_consts, value.co_names, value.co_exceptiontable, counts))
+            self._names += [names_of(value), Names(code=value)]
+            argument_counts = value.co_argcount, value.co_kwonlyargcount
+            return self.of((value.co_code, value.co_consts, value.co_names, value.co_exceptiontable, argument_counts))
         if isinstance(value, types.MethodType):
             return self.of((value.__func__, value.__self__))
-        if isinstance(value, staticmethod | classmethod | property):
-            return self.of(getattr(value, "__func__", None) or value.fget)  # type: ignore[union-attr]
-        if settings := jit_settings(value):
-            return self.of(settings.fun)
-        return None
+        if isinstance(value, staticmethod | classmethod):
+            return self.of(value.__func__)
+        if isinstance(value, property):
+            return self.of(value.fget)
+        settings = jit_settings(value)
+        return self.of(settings.fun) if settings else None
 
-    def _class(self, cls: type) -> str:
+    def _class_text(self, cls: type) -> str:
         if not self._is_users_class(cls):
             return f"{cls.__module__}.{cls.__qualname__}"
-        members = [(name, member) for name, member in vars(cls).items() if _is_written_by_hand(name, member)]
+        members = [(name, member) for name, member in vars(cls).items() if not _is_generated(name, member)]
         return self.of((cls.__bases__, tuple(members)))
 
-    def _function(self, fun: types.FunctionType) -> str:
+    def _function_text(self, fun: types.FunctionType) -> str:
         code, closure = fun.__code__, equinox.closed_over(fun)
-        given = closure, fun.__defaults__, fun.__kwdefaults__
-        if not self._is_users(code.co_filename):
-            name, home = f"{fun.__globals__.get('__name__')}.{code.co_qualname}", sys.modules.get(fun.__module__)
-            # A library's decorator on the user's function has the library's code, and the user's module.
-            is_public = getattr(home, fun.__name__, None) is fun and not is_users_module(home, self._is_users)
-            return f"{name} {fun.__module__}.{fun.__name__}" if is_public else name + self.of(given)
-        held, read = reads_of(fun, self._is_users, self._names)
-        return self.of((code, (held, *given[1:]), read, vars(fun)))
+        if self._is_users(code.co_filename):
+            closed_over, globals_read = reads_of(fun, self._is_users, self._names)
+            return self.of((code, (closed_over, fun.__defaults__, fun.__kwdefaults__), globals_read, vars(fun)))
+        name = f"{fun.__globals__.get('__name__')}.{code.co_qualname}"
+        module = sys.modules.get(fun.__module__)
+        # A library's decorator on the user's function has the library's code, and the user's module.
+        if getattr(module, fun.__name__, None) is fun and not is_users_module(module, self._is_users):
+            return f"{name} {fun.__module__}.{fun.__name__}"
+        return name + self.of((closure, fun.__defaults__, fun.__kwdefaults__))
 
-    def _pickled(self, value: Any) -> str:
+    def _pickle_text(self, value: Any) -> str:
+        """Returns the text of what `pickle` would store: a constructor, its arguments, a state and any items."""
         reducer = copyreg.dispatch_table.get(type(value))
         recipe: Any = reducer(value) if reducer else value.__reduce_ex__(4)
         if isinstance(recipe, str):  # Pickled by name, as a ufunc or a cached function is.
             return f"{getattr(value, '__module__', '')}.{recipe}{self.of(getattr(value, '__wrapped__', None))}"
-        if recipe[2:] and isinstance(recipe[2], dict) and self._is_users_class(type(value)):
-            left_out = {name: own for name, own in getattr(value, "__dict__", {}).items() if name not in recipe[2]}
-            self._names += [Names(space=Namespace(f"{id(value)}", left_out))] if left_out else []
-        return self.of((*recipe[:3], *(tuple(items or ()) for items in recipe[3:5])))
+        state = recipe[2] if len(recipe) > 2 else None
+        if isinstance(state, dict) and self._is_users_class(type(value)):
+            # What a `__getstate__` leaves out counts where code names it.
+            attributes = getattr(value, "__dict__", {})
+            left_out = {name: attribute for name, attribute in attributes.items() if name not in state}
+            if left_out:
+                self._names.append(Names(space=Namespace(f"{id(value)}", left_out)))
+        items = [tuple(iterator or ()) for iterator in recipe[3:5]]
+        return self.of((*recipe[:3], *items))
 
 
 def _keywords_of_call(value: object) -> frozenset[str]:
-    """Of a partial, or of the structure in which JAX keeps a callback's `(args, kwargs)`."""
+    """Returns the keywords of a partial, or of the structure in which JAX keeps a callback's `(args, kwargs)`."""
     if isinstance(value, functools.partial):
         return frozenset(value.keywords)
-    if isinstance(value, jax.tree_util.PyTreeDef) and len(parts := value.children()) == 2:
-        kinds = [node and node[0] for node in (value.node_data(), *(part.node_data() for part in parts))]
-        if kinds == [tuple, tuple, dict]:
-            return frozenset(parts[1].node_data()[1])  # type: ignore[index]
+    if isinstance(value, jax.tree_util.PyTreeDef) and len(value.children()) == 2:
+        args, kwargs = value.children()
+        if (_node_class(value), _node_class(args), _node_class(kwargs)) == (tuple, tuple, dict):
+            return frozenset(kwargs.node_data()[1])  # type: ignore[index]
     return frozenset()
 
 
-def has_unseen(text: str) -> bool:
-    return re.search(r"#[0-9a-f]{16,}\?", text) is not None
+def _node_class(treedef: Any) -> type | None:
+    node_data = treedef.node_data()
+    return None if node_data is None else node_data[0]
 
 
-def _is_written_by_hand(name: str, member: object) -> bool:
+def _is_generated(name: str, member: object) -> bool:
+    """Tells whether Python or `dataclasses` put a member into a class."""
     if inspect.isfunction(member):
-        return not member.__code__.co_filename.startswith("<string>") and name != "__annotate_func__"
-    return not name.startswith(("__", "_abc_")) and not inspect.ismemberdescriptor(member)
+        return member.__code__.co_filename.startswith("<string>") or name == "__annotate_func__"
+    return name.startswith(("__", "_abc_")) or inspect.ismemberdescriptor(member)

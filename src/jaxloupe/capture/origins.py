@@ -12,7 +12,7 @@ from jax.extend.core import JaxprEqn, Var
 from jaxloupe._compat import stacks
 from jaxloupe._compat.jaxprs import AnyJaxpr
 from jaxloupe.capture.frames import ENTRY_FUNCTION, frame_at, is_hidden
-from jaxloupe.capture.hoisting import lost_entries
+from jaxloupe.capture.hoisting import NameStack, lost_name_stacks
 from jaxloupe.capture.interception import run_inside
 from jaxloupe.capture.recorder import CallTag, Likeness, ModuleTag
 from jaxloupe.capture.sources import SourceFile, source_files
@@ -20,12 +20,25 @@ from jaxloupe.core.origin import NOWHERE, Anchor, Frame, ModuleRef, Origin, Path
 from jaxloupe.pytree.groups.marks import MembersTag
 
 _Stack = tuple[Frame | None, ...]
-"""Outermost first. None is where a module was entered."""
+"""Python's frames, outermost first. None is where a module was entered."""
+
+_Mark = Scope | ModuleRef
+"""A step of an origin that comes from JAX's name stack, and not from the traceback."""
 
 _MODULE_ENTRY = run_inside.__code__
 
 
 class OriginReader:
+    """Tells where each equation of one traced program came from.
+
+    Args:
+        jaxpr: The program.
+        input_paths: The path of each of its inputs, by the id of the variable.
+        lookalikes: The path of each module among the arguments that is the only one like it.
+        packages: The installed packages that count as the user's.
+        files: The program's source files, if they have been read already.
+    """
+
     def __init__(
         self,
         jaxpr: AnyJaxpr,
@@ -39,62 +52,69 @@ class OriginReader:
         self._input_paths = input_paths
         self._lookalikes = lookalikes
         self.packages = packages
-        """The installed packages that count as the user's."""
-        self._origins: dict[tuple[Any, ...], Origin] = {}
         self.frames: dict[tuple[int, int], tuple[CodeType, Frame]] = {}
-        """One frame object for each id of a code and bytecode offset. Hashing the code goes through all of it."""
-        self._modules: dict[ModuleTag, ModuleRef] = {}
+        """One frame object for each id of a code and bytecode offset. Hashing the code would go through all of it."""
+        self._origin_cache: dict[tuple[Any, ...], Origin] = {}
+        self._module_cache: dict[ModuleTag, ModuleRef] = {}
 
     def including(self, packages: frozenset[str]) -> OriginReader:
+        """Returns a reader for which these packages count as the user's too."""
         return OriginReader(self._jaxpr, self._input_paths, self._lookalikes, self.packages | packages, self._files)
 
     @functools.cached_property
-    def lost(self) -> dict[int, tuple[Any, ...]]:
-        return lost_entries(self._jaxpr)
+    def lost(self) -> dict[int, NameStack]:
+        """The start of the name stack that each equation lost when `grad` hoisted it out of a scan, by its id."""
+        return lost_name_stacks(self._jaxpr)
 
     def of(self, eqn: JaxprEqn, in_body: bool) -> Origin:
-        traceback, entries = stacks.source_of(eqn)
-        source = traceback, self.lost.get(id(eqn), ()) + entries, in_body
-        origin = self._origins.get(source)
+        """Returns the origin of an equation. For one `in_body`, it is relative to the call of that body."""
+        traceback, name_stack = stacks.source_of(eqn)
+        key = traceback, self.lost.get(id(eqn), ()) + name_stack, in_body
+        origin = self._origin_cache.get(key)
         if origin is None:
-            origin = self._origins[source] = self._read(*source)
+            origin = self._origin_cache[key] = self._read_origin(*key)
         return origin
 
-    def _read(self, traceback: stacks.Traceback, entries: tuple[Any, ...], in_body: bool) -> Origin:
-        stack = self._stack(traceback, in_body)
+    def anchor(self, source: Var | Path) -> Anchor:
+        """Returns the path of an array if it is known, and otherwise the id of its variable for a caller to resolve."""
+        return source if isinstance(source, tuple) else self._input_paths.get(id(source), id(source))
+
+    def _read_origin(self, traceback: stacks.Traceback, name_stack: NameStack, in_body: bool) -> Origin:
+        stack = self._read_stack(traceback, in_body)
+        marks: list[_Mark] = []
         arguments: dict[int, Anchor] = {}
         renames: tuple[tuple[Path, Path], ...] = ()
-        marks: list[Scope | ModuleRef] = []
-        for entry in reversed(entries):
+        for entry in reversed(name_stack):
             if isinstance(entry, CallTag | MembersTag):
                 # grad inlines the bodies of remat and custom derivatives, but leaves their stacks relative.
-                call_site = self._stack(entry.traceback, in_body)
+                call_site = self._read_stack(entry.traceback, in_body)
                 if stack[: len(call_site)] != call_site:
                     stack = call_site + stack
             if isinstance(entry, CallTag):
+                # The marks so far name the body's inputs, and this call says which arrays those are.
                 passed = {id(inner): self.anchor(outer) for inner, outer in entry.arguments.items()}
-                inside = Origin(tuple(marks), arguments=arguments).within(
-                    Origin(arguments=passed, renames=entry.renames)
-                )
+                call = Origin(arguments=passed, renames=entry.renames)
+                resolved = Origin(tuple(marks), arguments=arguments).within(call)
+                marks, arguments = list(resolved.steps), dict(resolved.arguments)  # type: ignore[arg-type]
                 renames += entry.renames
-                marks, arguments = list(inside.steps), dict(inside.arguments)  # type: ignore[arg-type]
             elif isinstance(entry, ModuleTag):
-                marks.insert(0, self._modules.get(entry) or self._modules.setdefault(entry, self._module(entry)))
+                marks.insert(0, self._module_of(entry))
             elif stacks.is_scope(entry):
                 marks.insert(0, Scope(entry.name))
-        passes = stacks.differentiations(entries)
+        passes = stacks.differentiations(name_stack)
         backward = "transpose" in passes
         if backward:
-            marks = _said_once(marks)
+            marks = _without_repeated_start(marks)
         if not (stack or marks or passes or arguments or renames):
             return NOWHERE
-        return Origin(_interleaved(stack, marks), backward, arguments, renames, passes)
+        return Origin(_interleave(stack, marks), backward, arguments, renames, passes)
 
-    def _stack(self, traceback: stacks.Traceback, in_body: bool) -> _Stack:
+    def _read_stack(self, traceback: stacks.Traceback, in_body: bool) -> _Stack:
         stack: list[Frame | None] = []
         for code, offset in stacks.code_positions(traceback):
             if not is_hidden(code.co_filename):
-                stack.append((self.frames.get((id(code), offset)) or self._new_frame(code, offset))[1])
+                _, frame = self.frames.get((id(code), offset)) or self._add_frame(code, offset)
+                stack.append(frame)
             elif code is _MODULE_ENTRY:
                 stack.append(None)
             elif in_body and code.co_name == ENTRY_FUNCTION:
@@ -102,40 +122,42 @@ class OriginReader:
                 return ()
         return tuple(stack)
 
-    def _new_frame(self, code: CodeType, offset: int) -> tuple[CodeType, Frame]:
+    def _add_frame(self, code: CodeType, offset: int) -> tuple[CodeType, Frame]:
         file = self._files.get(code.co_filename, code.co_filename)
         frame = frame_at(file, stacks.line_number(code, offset), code.co_qualname, self.packages)
         return self.frames.setdefault((id(code), offset), (code, frame))
 
-    def anchor(self, source: Var | Path) -> Anchor:
-        return source if isinstance(source, tuple) else self._input_paths.get(id(source), id(source))
+    def _module_of(self, tag: ModuleTag) -> ModuleRef:
+        """Returns a tag's module as this program names it. The tag itself may come from a cached body."""
+        if tag not in self._module_cache:
+            ref = tag.ref
+            if tag.variable is not None:
+                ref = ref._replace(anchor=self.anchor(tag.variable))
+            if tag.likeness is not None and tag.likeness in self._lookalikes:
+                ref = ref._replace(fallback="".join(self._lookalikes[tag.likeness]))
+            self._module_cache[tag] = ref
+        return self._module_cache[tag]
 
-    def _module(self, tag: ModuleTag) -> ModuleRef:
-        ref = tag.ref
-        if tag.variable is not None:
-            ref = ref._replace(anchor=self.anchor(tag.variable))
-        if tag.likeness is not None and tag.likeness in self._lookalikes:
-            ref = ref._replace(fallback="".join(self._lookalikes[tag.likeness]))
-        return ref
 
-
-def _said_once(marks: list[Scope | ModuleRef]) -> list[Scope | ModuleRef]:
-    """The backward rule of a custom derivative runs inside its call's name stack, and then repeats it."""
+def _without_repeated_start(marks: list[_Mark]) -> list[_Mark]:
+    # The backward rule of a custom derivative runs inside its call's name stack, and then repeats it.
     for length in range(len(marks) // 2, 0, -1):
         if marks[:length] == marks[length : 2 * length]:
-            return _said_once(marks[length:])
+            return _without_repeated_start(marks[length:])
     return marks
 
 
-def _interleaved(stack: _Stack, marks: list[Scope | ModuleRef]) -> tuple[Step, ...]:
-    """Modules go where they were entered, matched from the inside. A scope follows the module it is in."""
-    steps: list[Step] = []
+def _interleave(stack: _Stack, marks: list[_Mark]) -> tuple[Step, ...]:
+    """Puts each module among the frames where it was entered, matching from the inside. A scope follows its module."""
+    unplaced = list(marks)
+    innermost_first: list[Step] = []
     for frame in reversed(stack):
         if frame is not None:
-            steps.append(frame)
+            innermost_first.append(frame)
             continue
-        while marks:
-            steps.append(marks.pop())
-            if type(steps[-1]) is ModuleRef:
+        while unplaced:
+            mark = unplaced.pop()
+            innermost_first.append(mark)
+            if type(mark) is ModuleRef:
                 break
-    return (*marks, *reversed(steps))
+    return (*unplaced, *reversed(innermost_first))

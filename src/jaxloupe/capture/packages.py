@@ -20,46 +20,63 @@ _MAX_WRAPPERS = 100
 
 
 def own_packages(call: Call) -> frozenset[str]:
-    files = (file for fun in _with_owner(call) for file in _defining_files(fun) if may_be_users(file))
-    return frozenset(installed_module(file).partition(".")[0] for file in files) - {""}
+    """Returns the installed packages that define the traced function, other than JAX and its toolkits."""
+    packages = set()
+    for fun in _function_and_owner(call):
+        for file in _defining_files(fun):
+            if may_be_users(file) and installed_module(file):
+                packages.add(installed_module(file).partition(".")[0])
+    return frozenset(packages)
 
 
 def users_definition(call: Call) -> tuple[str, int] | None:
-    """The file and line of the user's function under a library's wrappers."""
-    codes = (own.__code__ for fun in _with_owner(call) for own in _with_all_wrapped(fun) if inspect.isfunction(own))
-    return next(((code.co_filename, code.co_firstlineno) for code in codes if may_be_users(code.co_filename)), None)
+    """Returns the file and line of the user's function under a library's wrappers."""
+    for outermost in _function_and_owner(call):
+        for fun in _wrapper_chain(outermost):
+            if inspect.isfunction(fun) and may_be_users(fun.__code__.co_filename):
+                return fun.__code__.co_filename, fun.__code__.co_firstlineno
+    return None
 
 
-def _with_owner(call: Call) -> list[Any]:
-    return [call.fun, *(own.value for own in call.arguments[:1] if own.bound and callable(own.value))]
+def _function_and_owner(call: Call) -> list[Any]:
+    """Returns the function and, if it is the method of a callable object such as a model, that object."""
+    if call.arguments and call.arguments[0].bound and callable(call.arguments[0].value):
+        return [call.fun, call.arguments[0].value]
+    return [call.fun]
 
 
 def _defining_files(fun: Any) -> Iterator[str]:
-    """Of the function under all its wrappers, and of the class of a model or of a method's owner."""
-    *_, fun = layers = list(_with_all_wrapped(fun))
-    for method in (own for own in layers if inspect.ismethod(own) or equinox.is_bound_method(own)):
-        yield _file_of_class(type(method.__self__))
-    if not inspect.isfunction(fun):
-        cls = fun if isinstance(fun, type) else type(fun)
+    """Yields the file of the function under all its wrappers, and those of the classes of its model or its owner."""
+    chain = list(_wrapper_chain(fun))
+    for link in chain:
+        if inspect.ismethod(link) or equinox.is_bound_method(link):
+            yield _file_of_class(type(link.__self__))
+    innermost = chain[-1]
+    if not inspect.isfunction(innermost):
+        cls = innermost if isinstance(innermost, type) else type(innermost)
         yield _file_of_class(cls)
-        fun = inspect.unwrap(cls.__call__)
-    if inspect.isfunction(fun):
-        yield fun.__code__.co_filename
+        innermost = inspect.unwrap(cls.__call__)
+    if inspect.isfunction(innermost):
+        yield innermost.__code__.co_filename
 
 
-def _with_all_wrapped(fun: Any) -> Iterator[Any]:
-    """Outermost first."""
+def _wrapper_chain(fun: Any) -> Iterator[Any]:
+    """Yields a function, what it wraps, what that wraps, and so on."""
     for _ in range(_MAX_WRAPPERS):
         yield fun
-        if (inner := wrapped_by(fun)) is fun:
+        inner = wrapped_by(fun)
+        if inner is fun:
             return
         fun = inner
 
 
 def wrapped_by(fun: Any) -> Any:
-    if settings := jit_settings(fun):
+    """Returns the function inside a `jit`, a partial or another wrapper, or `fun` itself if it wraps none."""
+    settings = jit_settings(fun)
+    if settings:
         return settings.fun
-    if partial := frameworks.as_partial(fun):
+    partial = frameworks.as_partial(fun)
+    if partial:
         return partial[0]
     if equinox.is_wrapper(type(fun)):
         return getattr(fun, "__wrapped__", fun)
@@ -71,12 +88,16 @@ def _file_of_class(cls: type) -> str:
 
 
 def checked_packages(names: Iterable[object], files: Collection[str] = ()) -> frozenset[str]:
-    """A saved module's `files` may be of packages that are not installed here."""
+    """Returns the names given to `including`, or raises if one is no package.
+
+    `files` are those that a saved module mentions. Their packages need not be installed here.
+    """
     checked = set()
     for name in names:
         if not isinstance(name, str):
             raise TypeError(f'including takes names of packages, as in `including("a", "b")`, not {name!r}.')
-        if not any(is_in_packages(file, [name]) for file in files if name):
+        is_in_saved_module = name != "" and any(is_in_packages(file, [name]) for file in files)
+        if not is_in_saved_module:
             _check_importable(name)
         checked.add(name)
     return frozenset(checked)
@@ -94,8 +115,9 @@ def _check_importable(name: str) -> None:
 
 
 def with_packages(origin: Origin, packages: frozenset[str]) -> Origin:
-    steps = tuple(
-        step._replace(is_user=True) if type(step) is Frame and is_in_packages(step.file, packages) else step
-        for step in origin.steps
-    )
-    return origin if steps == origin.steps else dataclasses.replace(origin, steps=steps)
+    """Returns an origin in which the frames of these packages count as the user's."""
+    steps = list(origin.steps)
+    for position, step in enumerate(steps):
+        if type(step) is Frame and is_in_packages(step.file, packages):
+            steps[position] = step._replace(is_user=True)
+    return origin if tuple(steps) == origin.steps else dataclasses.replace(origin, steps=tuple(steps))

@@ -19,43 +19,58 @@ _ABSENT = object()
 
 
 class Patches:
-    """Applied by each thread that needs them, and undone by the last. Every step can be taken twice."""
+    """A set of patches that each thread applies when it needs them, and that the last one undoes.
+
+    An interrupt can strike between any two lines, so every step is safe to take twice.
+
+    Args:
+        missing: Returns the patches that are not in place yet.
+    """
 
     def __init__(self, missing: Callable[[], Iterable[Patch]]) -> None:
         self._missing = missing
         self._lock = threading.RLock()
         # A count would stay wrong after an interrupt. A frame shows whether it is still running.
-        self._users: set[FrameType] = set()
+        self._active_frames: set[FrameType] = set()
         self._applied: list[tuple[Patch, Any]] = []
+        """Each patch, with the attribute that it replaced."""
 
     def around(self, job: Callable[[], T]) -> T:
+        """Runs `job` with the patches in place."""
         try:
             try:
                 self._enter(sys._getframe())
                 return job()
             finally:
                 self._leave(sys._getframe())
-        except KeyboardInterrupt:
+        except KeyboardInterrupt:  # It may have struck inside `_leave`.
             self._leave(sys._getframe())
             raise
 
-    def _enter(self, user: FrameType) -> None:
+    def _enter(self, frame: FrameType) -> None:
         with self._lock:
-            self._users.add(user)
+            self._active_frames.add(frame)
             for owner, name, replacement in self._missing():
                 self._applied.append(((owner, name, replacement), vars(owner).get(name, _ABSENT)))
                 _set(owner, name, replacement)
 
-    def _leave(self, user: FrameType) -> None:
+    def _leave(self, frame: FrameType) -> None:
         with self._lock:
-            self._users.discard(user)
-            if self._users:
-                self._users &= {frame for top in sys._current_frames().values() for frame in frames_from(top)}
-            while self._applied and not self._users:
+            self._active_frames.discard(frame)
+            if self._active_frames:
+                self._active_frames &= _running_frames()
+            while self._applied and not self._active_frames:
                 (owner, name, replacement), original = self._applied[-1]
                 if vars(owner).get(name) is replacement:
                     _set(owner, name, original)
                 self._applied.pop()
+
+
+def _running_frames() -> set[FrameType]:
+    frames: set[FrameType] = set()
+    for innermost in sys._current_frames().values():
+        frames.update(frames_from(innermost))
+    return frames
 
 
 def _set(owner: Any, name: str, value: Any) -> None:

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import itertools
 import sys
 import threading
 import weakref
@@ -27,6 +26,7 @@ from jaxloupe._compat import jaxprs, stacks
 from jaxloupe.capture.contents import contents_of
 from jaxloupe.capture.frames import ENTRY_FUNCTION, is_users, may_be_users
 from jaxloupe.capture.jit_caches import CacheCheck
+from jaxloupe.capture.leaves import Leaf
 from jaxloupe.core.functions import frames_from
 from jaxloupe.core.origin import ModuleRef, Path, Seen, Shape, Weight
 from jaxloupe.frameworks import equinox, linen
@@ -38,54 +38,64 @@ Likeness = tuple[type, Path, tuple[int, ...]]
 """A module's class, and the path and shape of its first array."""
 
 _first_linen_paths = weakref.WeakKeyDictionary[jaxprs.AnyJaxpr, Path]()
+"""For each body of a `linen.jit`, the path of the module that it was traced for."""
+
+_MEMBER_ANCHOR = ("[row]",)
+"""A member of a `Groups` need hold no array, so its modules go by a made-up one that has a row for each member."""
 
 
 @dataclasses.dataclass(eq=False)
 class ModuleTag(stacks.Tag):
+    """Lies on JAX's name stack while a module runs."""
+
     ref: ModuleRef
     likeness: Likeness | None = None
     variable: Var | None = None
-    """The anchor is this variable's id, which must not be used again."""
+    """The variable whose id is the module's anchor. It is kept alive so that the id is not reused."""
 
 
 @dataclasses.dataclass(eq=False)
 class CallTag(stacks.Tag):
+    """Lies on JAX's name stack while a primitive that has a body, such as `jit` or `scan`, is bound."""
+
     primitive: str
     traceback: stacks.Traceback
     arguments: dict[Var, Var | Path]
     """For each input of a body, the caller's variable or the path of a captured array."""
     renames: tuple[tuple[Path, Path], ...] = ()
+    """See `Origin.renames`."""
     loop_body: jaxprs.AnyJaxpr | None = None
-    """Of a scan, as it was traced."""
+    """The body of a scan as it was traced, before any transformation."""
 
 
 class Recorder:
-    """The modules that one trace has met. Entries keep their objects alive, so ids stay theirs."""
+    """Makes the tags of one trace. Its entries keep their objects alive, so that no id is reused."""
 
     cache_key = "tracing"
-    """JAX's caches keep apart the bodies that were traced under different ones."""
+    """JAX's caches keep apart the bodies that were traced under different keys."""
 
     def __init__(self) -> None:
         self.running: list[object] = []
+        """The modules that are running, outermost first."""
         self.caches = CacheCheck()
         self.input_paths: dict[int, Path] = {}
-        """By the id of the variable. As a plain pytree, an NNX model has other paths than its layers have."""
+        """The path of each input by the id of its variable. As a plain pytree, an NNX model has other paths."""
         self._tags: dict[int, tuple[object, ModuleTag]] = {}
-        self._captured: dict[int, tuple[object, Path]] = {}
-        self._captured_shapes: dict[Path, Shape] = {}
-        self._kinds: dict[str, list[object]] = {}
-        self._member_inputs: list[Var] = []
-        self._searched: dict[int, object] = {}
-        self._alike: dict[Likeness, list[Path]] = {}
+        self._captured = _CapturedArrays()
+        self._argument_modules: dict[Likeness, list[Path]] = {}
+        self._kinds_by_title: dict[str, list[object]] = {}
+        self._member_variables: list[Var] = []
 
     def around(self, trace: Callable[[], T]) -> T:
+        """Runs the whole trace. A subclass may set things up around it."""
         return trace()
 
     def returned(self, result: Any) -> Any:
-        """What the caller of a module gets for its result."""
+        """Returns what the caller of a module gets for its result. A subclass may mark it."""
         return result
 
     def name_argument(self, name: str, tree: object) -> None:
+        """Names the modules and arrays inside an argument after their paths."""
         modules: dict[Path, object] = {}
         arrays: list[tuple[Path, Any]] = []
         for part in contents_of(tree):
@@ -97,21 +107,20 @@ class Recorder:
             elif hasattr(value, "shape"):
                 arrays.append((path, value))
         for path, array in arrays:
-            if isinstance(variable := stacks.primal_of(array), Var):
+            variable = stacks.primal_of(array)
+            if isinstance(variable, Var):
                 self.input_paths.setdefault(id(variable), path)
             for depth in range(1, len(path)):
-                if (module := modules.pop(path[:depth], None)) is not None:
-                    self._alike.setdefault((type(module), path[depth:], array.shape), []).append(path[:depth])
-        for path, module in modules.items():  # Those that have no array.
-            self._alike.setdefault((type(module), (), ()), []).append(path)
+                module = modules.pop(path[:depth], None)  # So each module is met only at its first array.
+                if module is not None:
+                    likeness = type(module), path[depth:], array.shape
+                    self._argument_modules.setdefault(likeness, []).append(path[:depth])
+        for path, module in modules.items():  # Those that are left have no array.
+            self._argument_modules.setdefault((type(module), (), ()), []).append(path)
 
     def name_member(self, member: TracedMember) -> None:
         """Names the modules of a member of a `Groups` after its kind. Its arrays count as rows of captured stacks."""
-        kinds = self._kinds.setdefault(member.title, [])
-        if member.kind not in kinds:
-            kinds.append(member.kind)
-        number, count = kinds.index(member.kind), len(member.kind.positions)
-        name = f"{member.title} ({number + 1})" if number else member.title  # Another `Groups` has that title.
+        name, member_count = self._kind_name(member), len(member.kind.positions)
         with recorded_by(None):  # Walking a module may call its methods.
             contents = contents_of(member.tree)
 
@@ -119,130 +128,173 @@ class Recorder:
         for part in contents:
             variable = stacks.primal_of(part.value)
             if id(part.value) in stacked and isinstance(variable, Var):
-                self._member_inputs.append(variable)  # So that its id stays its own.
+                self._member_variables.append(variable)
                 self.input_paths[id(variable)] = (name, *part.path)
-                self._captured_shapes[name, *part.path] = (count, *part.value.shape)
-        # A member need hold no array of its own, so its modules go by a made-up one that has a number for each.
-        anchor_path = ("[row]",)
-        self._captured_shapes[name, *anchor_path] = (count,)
+                self._captured.shapes[name, *part.path] = (member_count, *part.value.shape)
+
+        anchor = (name, *_MEMBER_ANCHOR)
+        self._captured.shapes[anchor] = (member_count,)
         for part in contents:
             if frameworks.is_layer(part.value):
-                depth, seen = len(part.path), self.seen()
-                inside = (inner for inner in contents if inner.is_parameter and inner.path[:depth] == part.path)
-                seen.weights = self._weights((inner.path[depth:], inner.value) for inner in inside)
-                ref = ModuleRef((name, *anchor_path), anchor_path, name, part.path, type(part.value).__name__, seen)
+                seen = self.seen()
+                seen.weights = self._weights(_parameters_under(part.path, contents))
+                ref = ModuleRef(anchor, _MEMBER_ANCHOR, name, part.path, type(part.value).__name__, seen)
                 self._tags.setdefault(id(part.value), (part.value, ModuleTag(ref)))
 
+    def _kind_name(self, member: TracedMember) -> str:
+        """Returns the title of a member's kind, with a number if a kind of another `Groups` has that title too."""
+        kinds = self._kinds_by_title.setdefault(member.title, [])
+        if member.kind not in kinds:
+            kinds.append(member.kind)
+        number = kinds.index(member.kind) + 1
+        return member.title if number == 1 else f"{member.title} ({number})"
+
     def lookalikes(self) -> dict[Likeness, Path]:
-        """The argument that a module of computed arrays, such as a cast copy, stands for: the only one like it."""
-        return {likeness: paths[0] for likeness, paths in self._alike.items() if len(paths) == 1}
+        """Returns the modules among the arguments that are the only ones like them.
+
+        A module of computed arrays, such as a cast copy, takes the name of the one that it is like.
+        """
+        return {likeness: paths[0] for likeness, paths in self._argument_modules.items() if len(paths) == 1}
 
     def module_tag(self, module: object) -> ModuleTag | None:
-        """None for a module that was made on the spot and has no arrays: it is part of whoever made it."""
+        """Returns a module's tag, or None for one without arrays that was made on the spot and is part of its maker."""
         if id(module) not in self._tags:
-            self._meet(module)
+            self._tag_by_first_array(module)
         return self._tags[id(module)][1] if id(module) in self._tags else None
 
-    def _meet(self, module: object) -> None:
+    def _tag_by_first_array(self, module: object) -> None:
+        """Tags a module that is no argument, and the layers inside it, by where its first array comes from."""
         contents = contents_of(module)
         first = next((part for part in contents if not isinstance(part.value, frameworks.module_types())), None)
         if first is None:
             return
-        array_path, array = first.path, first.value
-        source = self._source_of(array)
+        source = self._source_of(first.value)
         variable = source if isinstance(source, Var) else None
         anchor = source if source is None or isinstance(source, tuple) else id(source)
-        likeness = (type(module), array_path, array.shape)
+        likeness = (type(module), first.path, first.value.shape)
         for part in contents:
-            if frameworks.is_layer(inner := part.value):
-                seen = self.seen(array.shape)
-                ref = ModuleRef(anchor, array_path, type(module).__name__, part.path, type(inner).__name__, seen)
-                self._tags.setdefault(id(inner), (inner, ModuleTag(ref, likeness, variable)))
-        parameters = ((part.path, part.value) for part in contents if part.is_parameter)
-        self._tags[id(module)][1].ref.seen.weights = self._weights(parameters)
+            layer = part.value
+            if frameworks.is_layer(layer):
+                seen = self.seen(first.value.shape)
+                ref = ModuleRef(anchor, first.path, type(module).__name__, part.path, type(layer).__name__, seen)
+                self._tags.setdefault(id(layer), (layer, ModuleTag(ref, likeness, variable)))
+        _, tag = self._tags[id(module)]
+        tag.ref.seen.weights = self._weights(_parameters_under((), contents))
 
-    def _weights(self, arrays: Iterable[tuple[Path, Any]]) -> dict[Path, Weight]:
-        return {path: Weight(array.shape, self._source_of(array)) for path, array in arrays}
+    def _weights(self, parameters: Iterable[tuple[Path, Any]]) -> dict[Path, Weight]:
+        return {path: Weight(array.shape, self._source_of(array)) for path, array in parameters}
 
     def seen(self, anchor_shape: Shape = ()) -> Seen:
-        return Seen(anchor_shape, {}, self._captured_shapes)
+        """Returns a new record for what will be seen of a module as it runs."""
+        return Seen(anchor_shape, {}, self._captured.shapes)
 
     def note_result(self, seen: Seen, module: object, result: object) -> None:
-        inside = [result] if isinstance(result, jax.Array) else [part.value for part in contents_of(result)]
-        arrays = (value for value in inside if isinstance(value, jax.Array))
-        seen.returned[tuple(jaxprs.array_type(jax.typeof(array)) for array in arrays)] = None
+        """Records what a module has returned, and what is only known of it once it has run."""
+        values = [result] if isinstance(result, jax.Array) else [part.value for part in contents_of(result)]
+        types = tuple(jaxprs.array_type(jax.typeof(value)) for value in values if isinstance(value, jax.Array))
+        seen.returned[types] = None
         seen.lacks_dtype = getattr(module, "__dict__", {}).get("dtype", "") is None
         if isinstance(module, linen.module_types()):
             seen.weights = self._weights(linen.parameters_of(module))
         elif isinstance(module, eqx.nn.Shared) and id(module) in self._tags:
-            self._name_parts(self._tags[id(module)][1], result)
+            self._tag_shared_layers(self._tags[id(module)][1], result)
 
-    def _name_parts(self, shared: ModuleTag, tree: object) -> None:
-        """The layers that `Shared` gives hold each other's arrays, so those cannot tell which is which."""
+    def _tag_shared_layers(self, shared: ModuleTag, tree: object) -> None:
+        """Tags the layers that an `eqx.nn.Shared` returns by their paths, since they hold each other's arrays."""
         for part in contents_of(tree):
-            if frameworks.is_layer(inner := part.value):
-                place = (*shared.ref.inner_path, ".pytree", *part.path)
+            layer = part.value
+            if frameworks.is_layer(layer):
+                inner_path = (*shared.ref.inner_path, ".pytree", *part.path)
                 seen = self.seen(shared.ref.seen.anchor_shape)
-                ref = shared.ref._replace(inner_path=place, class_name=type(inner).__name__, seen=seen)
-                self._tags[id(inner)] = inner, dataclasses.replace(shared, ref=ref)
+                ref = shared.ref._replace(inner_path=inner_path, class_name=type(layer).__name__, seen=seen)
+                self._tags[id(layer)] = layer, dataclasses.replace(shared, ref=ref)
 
     def call_tag(self, primitive: str, operands: Sequence[Any], params: Mapping[str, Any]) -> CallTag:
+        """Returns the tag for a primitive that is about to be bound."""
         arguments: dict[Var, Var | Path] = {}
         for body in jaxprs.sub_jaxprs(primitive, params, len(operands)):
-            for inner, position in zip(body.jaxpr.invars, body.feeds or (), strict=False):
-                if (source := self._source_of(operands[position])) is not None:
-                    arguments[inner] = source
-        renames = self._renames(params["jaxpr"]) if primitive == "jit" else ()
+            for body_input, position in zip(body.jaxpr.invars, body.feeds or (), strict=False):
+                source = self._source_of(operands[position])
+                if source is not None:
+                    arguments[body_input] = source
+        renames = self._linen_renames(params["jaxpr"]) if primitive == "jit" else ()
         loop_body = params["jaxpr"] if primitive == "scan" else None
         return CallTag(primitive, stacks.current_traceback(), arguments, renames, loop_body)
 
-    def _renames(self, body: jaxprs.AnyJaxpr) -> tuple[tuple[Path, Path], ...]:
-        """Linen's modules are known by their paths, and `linen.jit` serves one body to all that are alike."""
-        if (module := linen.module_being_jitted()) is None:
+    def _linen_renames(self, body: jaxprs.AnyJaxpr) -> tuple[tuple[Path, Path], ...]:
+        # Linen's modules are known by their paths, and `linen.jit` serves one body to all that are alike.
+        module = linen.module_being_jitted()
+        if module is None:
             return ()
         path = linen.path_of(module, self.running)
-        first = _first_linen_paths.setdefault(body, path)
-        return () if first == path else ((first, path),)
+        first_path = _first_linen_paths.setdefault(body, path)
+        return () if first_path == path else ((first_path, path),)
 
     def note_inputs(self, tag: CallTag, operands: Sequence[Any], inputs: Sequence[Any]) -> None:
-        for operand, inner in zip(operands, map(stacks.primal_of, inputs), strict=False):
-            if isinstance(inner, Var) and (source := self._source_of(operand)) is not None:
-                tag.arguments[inner] = source
+        """Adds to a tag the inputs of a body that JAX traces only while its primitive is bound."""
+        for operand, body_input in zip(operands, map(stacks.primal_of, inputs), strict=False):
+            if isinstance(body_input, Var):
+                source = self._source_of(operand)
+                if source is not None:
+                    tag.arguments[body_input] = source
 
     def _source_of(self, value: object) -> Var | Path | None:
-        primal = stacks.original_of(value)
-        if isinstance(primal, Var):
-            return primal
-        if not isinstance(primal, jax.Array | np.ndarray):
-            return None
-        if id(primal) not in self._captured:
-            self._name_captured_arrays()
-        return self._captured[id(primal)][1] if id(primal) in self._captured else None
+        """Returns the variable that an array comes from, or its path if it is captured, or None."""
+        original = stacks.original_of(value)
+        if isinstance(original, Var):
+            return original
+        return self._captured.path_of(original) if isinstance(original, jax.Array | np.ndarray) else None
 
-    def _name_captured_arrays(self) -> None:
-        """A model that the function closes over is named after its variable. Outer frames go first, so that
-        in `for block in blocks` it is `blocks[2]`."""
-        for frame in _naming_frames():
-            used_globals = {name: frame.f_globals.get(name) for name in frame.f_code.co_names}
-            local = {} if frame.f_locals is frame.f_globals else frame.f_locals
+
+def _parameters_under(path: Path, contents: list[Leaf]) -> Iterator[tuple[Path, Any]]:
+    """Yields the parameters of the module at `path`, each with its path from there."""
+    for part in contents:
+        if part.is_parameter and part.path[: len(path)] == path:
+            yield part.path[len(path) :], part.value
+
+
+class _CapturedArrays:
+    """Names the arrays that the traced function closes over, after the variables that hold them."""
+
+    def __init__(self) -> None:
+        self.shapes: dict[Path, Shape] = {}
+        self._paths: dict[int, tuple[object, Path]] = {}
+        self._searched: dict[int, object] = {}
+
+    def path_of(self, array: object) -> Path | None:
+        if id(array) not in self._paths:
+            self._search_frames()
+        return self._paths[id(array)][1] if id(array) in self._paths else None
+
+    def _search_frames(self) -> None:
+        # Outer frames go first, so that in `for block in blocks` a layer is called `blocks[2]`.
+        for frame in _frames_of_trace():
             code = frame.f_code
-            free = {name: local.get(name) for name in code.co_freevars}
-            for name, value in (*free.items(), *used_globals.items(), *local.items()):
+            local_variables = {} if frame.f_locals is frame.f_globals else frame.f_locals
+            free_variables = {name: local_variables.get(name) for name in code.co_freevars}
+            used_globals = {name: frame.f_globals.get(name) for name in code.co_names}
+            for name, value in (*free_variables.items(), *used_globals.items(), *local_variables.items()):
                 if id(value) not in self._searched:
                     self._searched[id(value)] = value
                     self._name_arrays_in(name, value)
 
     def _name_arrays_in(self, name: str, value: object) -> None:
         for part in contents_of(value):
-            if not isinstance(array := part.value, jax.core.Tracer) and id(array) not in self._captured:
-                self._captured[id(array)] = array, (name, *part.path)
-                self._captured_shapes[name, *part.path] = getattr(array, "shape", ())
+            array, path = part.value, (name, *part.path)
+            if not isinstance(array, jax.core.Tracer) and id(array) not in self._paths:
+                self._paths[id(array)] = array, path
+                self.shapes[path] = getattr(array, "shape", ())
 
 
-def _naming_frames() -> list[FrameType]:
-    """From the start of the trace to here: the user's, and then those of packages that may be included later."""
-    inside = itertools.takewhile(lambda frame: frame.f_code.co_name != ENTRY_FUNCTION, frames_from(sys._getframe(1)))
-    frames = [frame for frame in inside if may_be_users(frame.f_code.co_filename)][::-1]
+def _frames_of_trace() -> list[FrameType]:
+    """Returns the frames since the trace began, outermost first: the user's, then those of packages that may be."""
+    frames = []
+    for frame in frames_from(sys._getframe(1)):
+        if frame.f_code.co_name == ENTRY_FUNCTION:
+            break
+        if may_be_users(frame.f_code.co_filename):
+            frames.append(frame)
+    frames.reverse()
     return sorted(frames, key=lambda frame: not is_users(frame.f_code.co_filename))
 
 
@@ -259,6 +311,7 @@ def current_recorder() -> Recorder | None:
 
 @contextlib.contextmanager
 def recorded_by(recorder: Recorder | None) -> Iterator[None]:
+    """Makes a recorder this thread's current one. With None, nothing is recorded."""
     previous, _thread.recorder = _thread.recorder, recorder
     try:
         yield

@@ -7,7 +7,7 @@ import functools
 import inspect
 import types
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import JaxprEqn
@@ -16,91 +16,122 @@ from jaxloupe._compat import rules
 from jaxloupe.capture.frames import is_users_class, may_be_users
 from jaxloupe.core.functions import closure_of, names_in, with_inner_code
 
-_PLAIN = {type(None), bool, int, float, complex, str, bytes}
+_PLAIN_TYPES = {type(None), bool, int, float, complex, str, bytes}
 _MAX_DEPTH = 100
 
 
+class _Contents(NamedTuple):
+    called: Any
+    """What a wrapper may call."""
+    passed: Any = None
+    """What it only holds, or passes on as arguments."""
+
+
 class RuleClosure:
-    """The library's wrappers around the rule of one equation, opened as far as the user's code."""
+    """The library's wrappers around the rule of one equation, opened as far as the user's code.
+
+    Attributes:
+        is_users: Whether the rule is the user's. A library's rule that only takes a function of the user's as an
+            argument is the library's.
+        users_arguments: The functions of the user's that it takes as arguments, and the classes of such objects.
+        tests_for_zeros: Whether the user's rule may take another path when only some operands are differentiated.
+        cache_key: Equal only for uses that would trace alike. It holds ids, so it is good while this object lives.
+    """
 
     def __init__(self, eqn: JaxprEqn) -> None:
         self.is_users = False
-        """A library's rule that is only given a function of the user's as an argument is the library's."""
-        self.given: list[Any] = []
-        """Such functions, and the classes of such objects."""
+        self.users_arguments: list[Any] = []
         self.tests_for_zeros = False
-        """Whether the user's rule may take another path when only some operands are differentiated."""
-        self._has_zeros = bool(eqn.params.get("symbolic_zeros"))
-        self._memories: list[dict[Any, Any]] = []
-        self._met: dict[tuple[int, bool], tuple[int, object]] = {}
+        self._takes_symbolic_zeros = bool(eqn.params.get("symbolic_zeros"))
+        self._trace_caches: list[dict[Any, Any]] = []
+        self._visited: dict[tuple[int, bool], tuple[int, object]] = {}
+        """The number of each object that has been opened, and the object itself so that its id is not reused."""
+
         avals = tuple(atom.aval for atom in (*eqn.invars, *eqn.outvars))
         settings = eqn.primitive, eqn.params["num_consts"], eqn.params.get("symbolic_zeros"), eqn.ctx
-        self.likeness: Hashable = settings, avals, self._key(rules.holders_of(eqn), True, 0)
-        """Equal only for uses that would trace alike. It holds ids, so it is good while this object lives."""
+        self.cache_key: Hashable = settings, avals, self._visit(rules.holders_of(eqn), is_called=True, depth=0)
 
-    def forget_traces(self) -> None:
-        for memory in self._memories:
-            memory.clear()
+    def clear_caches(self) -> None:
+        """Makes JAX trace the rule anew the next time that it is needed."""
+        for cache in self._trace_caches:
+            cache.clear()
 
-    def _meet_users(self, code: Any, is_called: bool) -> None:
-        self.is_users |= is_called
-        self.tests_for_zeros |= is_called and self._has_zeros and inspect.isfunction(code) and _asks(code.__code__)
-        self.given += [] if is_called else [code]
-
-    def _key(self, value: Any, is_called: bool, depth: int) -> Hashable:
-        if (cls := type(value)) in _PLAIN:
+    def _visit(self, value: Any, is_called: bool, depth: int) -> Hashable:
+        """Returns a key for a value, and takes note of the user's code inside it."""
+        cls = type(value)
+        if cls in _PLAIN_TYPES:
             return repr(value)
         if (cls is tuple or cls is list) and depth < _MAX_DEPTH:
-            return cls, *[self._key(item, is_called, depth + 1) for item in value]
+            return cls, *[self._visit(item, is_called, depth + 1) for item in value]
         if cls is jax.core.ShapedArray:
             return value
-        if (id(value), is_called) in self._met:
-            return self._met[id(value), is_called][0]
-        self._met[id(value), is_called] = len(self._met), value
-        parts = self._parts(value, is_called) if depth < _MAX_DEPTH else None
-        if parts is None:
+        if (id(value), is_called) in self._visited:
+            return self._visited[id(value), is_called][0]
+        self._visited[id(value), is_called] = len(self._visited), value
+        contents = self._open(value, is_called) if depth < _MAX_DEPTH else None
+        if contents is None:
             return "object", id(value)
-        kind = value.__code__ if cls is types.FunctionType else cls
-        return id(kind), self._key(parts[0], is_called, depth + 1), self._key(parts[1], False, depth + 1)
+        called_key = self._visit(contents.called, is_called, depth + 1)
+        passed_key = self._visit(contents.passed, False, depth + 1)
+        return id(value.__code__ if cls is types.FunctionType else cls), called_key, passed_key
 
-    def _parts(self, value: Any, is_called: bool) -> tuple[Any, Any] | None:
-        """What it may call, and its other contents. None for what is known by its identity."""
+    def _open(self, value: Any, is_called: bool) -> _Contents | None:
+        """Returns the contents of a library's wrapper, or None for what is known by its identity."""
         if inspect.isfunction(value):
-            if may_be_users(value.__code__.co_filename):
-                self._meet_users(value, is_called)
-                return None
-            if (memory := rules.memory_of(value)) is not None:
-                self._memories.append(memory)
-                return list(filter(callable, closure_of(value).values())), None
-            return list(closure_of(value).values()), value.__defaults__
+            return self._open_function(value, is_called)
         if isinstance(value, jax.tree_util.PyTreeDef):
-            return None, _outline(value)
-        if parts := rules.unwrapped(value):
-            return parts
+            return _Contents(None, _flat_structure(value))
+        unwrapped = rules.unwrapped(value)
+        if unwrapped:
+            return _Contents(*unwrapped)
         if isinstance(value, functools.partial):
-            return (value.func, value.args, value.keywords), None
+            return _Contents((value.func, value.args, value.keywords))
         if isinstance(value, types.MethodType):
-            return (value.__func__, value.__self__), None
+            return _Contents((value.__func__, value.__self__))
         if type(value) is dict:
-            return list(value.items()), None
+            return _Contents(list(value.items()))
         if not callable(value) or isinstance(value, type):
             return None
         if is_users_class(type(value), may_be_users):
-            self._meet_users(type(value), is_called)
+            self._note_users_code(type(value), is_called)
             return None
-        return (getattr(value, "__dict__", None), id(value)), None
+        return _Contents((getattr(value, "__dict__", None), id(value)))
+
+    def _open_function(self, fun: types.FunctionType, is_called: bool) -> _Contents | None:
+        if may_be_users(fun.__code__.co_filename):
+            self._note_users_code(fun, is_called)
+            return None
+        closure = list(closure_of(fun).values())
+        trace_cache = rules.memory_of(fun)
+        if trace_cache is None:
+            return _Contents(closure, fun.__defaults__)
+        self._trace_caches.append(trace_cache)
+        return _Contents(list(filter(callable, closure)))  # What it has cached must not count.
+
+    def _note_users_code(self, code: Any, is_called: bool) -> None:
+        if not is_called:
+            self.users_arguments.append(code)
+            return
+        self.is_users = True
+        if self._takes_symbolic_zeros and inspect.isfunction(code) and _may_test_for_zeros(code.__code__):
+            self.tests_for_zeros = True
 
 
-def _outline(treedef: Any) -> list[Any]:
-    """Each node's class, static data and number of children, as one flat list."""
-    nodes, found = [treedef], list[Any]()
-    for node in nodes:
-        nodes += (children := node.children())
-        found += *(node.node_data() or ()), len(children)
-    return found
+def _flat_structure(treedef: Any) -> list[Any]:
+    """Returns each node's class, static data and number of children, as one flat list."""
+    structure: list[Any] = []
+    nodes = [treedef]
+    for node in nodes:  # It grows, breadth first.
+        children = node.children()
+        nodes += children
+        structure += [*(node.node_data() or ()), len(children)]
+    return structure
 
 
-def _asks(code: types.CodeType) -> bool:
-    """Equinox gives a tangent of zero as None, and JAX as a `SymbolicZero`."""
-    steps = (step.opname for own in with_inner_code(code) for step in dis.get_instructions(own))
-    return any(step == "IS_OP" or "_IF_" in step for step in steps) or "SymbolicZero" in names_in(code)
+def _may_test_for_zeros(code: types.CodeType) -> bool:
+    """Tells whether code branches, uses `is` or names `SymbolicZero`. Equinox gives a tangent of zero as None."""
+    for inner_code in with_inner_code(code):
+        for instruction in dis.get_instructions(inner_code):
+            if instruction.opname == "IS_OP" or "_IF_" in instruction.opname:
+                return True
+    return "SymbolicZero" in names_in(code)

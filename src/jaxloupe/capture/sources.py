@@ -22,64 +22,71 @@ class SourceFile(str):
 
     lines: list[str]
     codes: dict[int, CodeType]
-    """What ran of it, by `id`."""
+    """The code objects of this file that ran during the trace, by their ids."""
 
     def line_of(self, frame: Frame) -> str:
-        is_known = 0 < frame.line <= len(self.lines) and frame.function not in self.outdated
-        return self.lines[frame.line - 1].strip() if is_known else ""
+        """Returns the text of a frame's line, or "" if the file no longer holds the code that ran."""
+        is_current = 0 < frame.line <= len(self.lines) and frame.function not in self._outdated_functions
+        return self.lines[frame.line - 1].strip() if is_current else ""
 
     @functools.cached_property
-    def outdated(self) -> set[str]:
-        """The functions that ran as they were imported, while the file had other text for them already."""
-        if not os.path.isfile(self) or _is_rewritten(self):
+    def _outdated_functions(self) -> set[str]:
+        """The functions that were edited in the file after it had been imported."""
+        if not os.path.isfile(self) or _is_rewritten_on_import(self):
             return set()
         try:
             with warnings.catch_warnings(action="ignore"):
-                fresh = set(with_inner_code(compile("".join(self.lines), self, "exec", dont_inherit=True)))
+                module_code = compile("".join(self.lines), self, "exec", dont_inherit=True)
+            current_codes = set(with_inner_code(module_code))
         except (SyntaxError, ValueError):
-            fresh = set()
-        return {code.co_qualname for code in self.codes.values() if code not in fresh}
+            current_codes = set()
+        return {code.co_qualname for code in self.codes.values() if code not in current_codes}
 
 
 def source_files(jaxpr: jaxprs.AnyJaxpr) -> dict[str, SourceFile]:
-    """The files on the stacks of its equations that may be the user's, read now."""
+    """Reads the files on the stacks of a Jaxpr's equations that may be the user's, and returns them by name."""
     tracebacks = {stacks.source_of(eqn)[0] for eqn in jaxprs.equations_in(jaxpr)}
     files: dict[str, SourceFile] = {}
     for code in stacks.codes_in(tracebacks):
-        if may_be_users(name := code.co_filename):
-            if name not in files:
-                files[name] = file = SourceFile(name)
-                file.lines, file.codes = _lines(name), {}
-            files[name].codes[id(code)] = code
+        name = code.co_filename
+        if not may_be_users(name):
+            continue
+        if name not in files:
+            files[name] = SourceFile(name)
+            files[name].lines = _current_lines(name)
+            files[name].codes = {}
+        files[name].codes[id(code)] = code
     return files
 
 
 def quoted(frame: Frame) -> str:
-    """The line that ran, or nothing if that is not known."""
-    file = frame.file
-    if not isinstance(file, SourceFile):
-        return "" if may_be_users(file) else linecache.getline(file, frame.line).strip()
-    return file.line_of(frame)
+    """Returns the text of the line that ran, or "" if that is not known."""
+    if isinstance(frame.file, SourceFile):
+        return frame.file.line_of(frame)
+    if may_be_users(frame.file):  # It was not read at the time, and may have been edited since.
+        return ""
+    return linecache.getline(frame.file, frame.line).strip()
 
 
-def _lines(name: str) -> list[str]:
+def _current_lines(name: str) -> list[str]:
     try:
         stat = os.stat(name)
-        return _read(name, stat.st_mtime_ns, stat.st_size)
+        return _read_lines(name, version=(stat.st_mtime_ns, stat.st_size))
     except (OSError, SyntaxError, ValueError):
         return linecache.getlines(name)  # Notebooks and doctests keep their text there.
 
 
 @functools.lru_cache(maxsize=256)
-def _read(name: str, *version: int) -> list[str]:
+def _read_lines(name: str, version: tuple[int, int]) -> list[str]:
+    """Reads a file. `version` serves only as a part of the cache's key."""
     with tokenize.open(name) as file:
         return file.readlines()
 
 
-def _is_rewritten(file: str) -> bool:
-    """pytest and type checkers change a module's code as they import it, so it differs from its text anyway."""
+def _is_rewritten_on_import(file: str) -> bool:
+    """Tells whether an import hook, such as pytest's or a type checker's, may have changed a module's code."""
     for module in list(sys.modules.values()):
-        names = getattr(module, "__dict__", {})
-        if names.get("__file__") == file:
-            return type(names.get("__loader__")) not in (SourceFileLoader, type(None))
+        attributes = getattr(module, "__dict__", {})
+        if attributes.get("__file__") == file:
+            return type(attributes.get("__loader__")) not in (SourceFileLoader, type(None))
     return False

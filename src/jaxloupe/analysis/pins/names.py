@@ -76,9 +76,8 @@ def _nearest_inputs(variables: list[PinVariable]) -> dict[PinVariable, str]:
         if variable.is_input:
             nearest[variable] = 0, variable.stem
             continue
-        routes = [
-            nearest[source] for source in variable.sources if source in nearest and source.types == variable.types
-        ]
+        same_typed = (source for source in variable.sources if source.types == variable.types)
+        routes = [nearest[source] for source in same_typed if source in nearest]
         if routes:
             steps, input_name = min(routes)
             if steps < _MAX_STEPS_FROM_INPUT:
