@@ -35,7 +35,10 @@ SHAPES = [(), (1,), (3,), (0,), (2, 3), (2, 0), (600,)]
 def route(name):
     """Small chunks and no small arrays bring the device route within reach of short lists."""
     small = -1 if name == "device" else host._SMALL_BYTES
-    with mock.patch.object(device, "CHUNK", 2), mock.patch.multiple(host, _BLOCK=2, _SMALL_BYTES=small):
+    with (
+        mock.patch.object(device, "CHUNK", 2),
+        mock.patch.multiple(host, _BUFFERS_JOINED_AT_ONCE=2, _SMALL_BYTES=small),
+    ):
         yield
 
 

@@ -15,12 +15,14 @@ def integer_axis(axis: int) -> int:
 
 
 def new_axis(axis: int, shape: tuple[int, ...]) -> int:
+    """Returns the non-negative position of an axis that is to be added to `shape`."""
     if not -len(shape) - 1 <= axis <= len(shape):
         raise LeafError(f"its shape is {shape}, so a new axis cannot be axis {axis}.")
     return axis % (len(shape) + 1)
 
 
 def existing_axis(axis: int, shape: tuple[int, ...]) -> int:
+    """Returns the non-negative position of an axis that `shape` must have."""
     if not -len(shape) <= axis < len(shape):
         raise LeafError(f"its shape is {shape}, which has no axis {axis}.")
     return axis % len(shape)

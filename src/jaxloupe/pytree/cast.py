@@ -12,7 +12,7 @@ from jaxtyping import PyTree
 from jaxloupe.frameworks import equinox
 from jaxloupe.pytree.fields import is_leaf
 from jaxloupe.pytree.leaves import LeafError, as_jax, is_array, is_number, refuse_foreign_array, type_of
-from jaxloupe.pytree.members import located
+from jaxloupe.pytree.members import error_at_leaf
 
 
 def tree_cast(tree: PyTree, dtype: DTypeLike) -> PyTree:
@@ -43,7 +43,7 @@ def tree_cast(tree: PyTree, dtype: DTypeLike) -> PyTree:
             if not is_array(leaf) and getattr(getattr(leaf, "dtype", None), "kind", "") == "f":
                 refuse_foreign_array(leaf)
         except LeafError as error:
-            raise located(error, tree, position, "tree_cast") from None
+            raise error_at_leaf(error, tree, position, "tree_cast") from None
 
     # Each entry keeps its original alive, so that no id is used twice.
     copies: dict[int, tuple[Any, Any]] = {}

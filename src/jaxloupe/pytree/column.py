@@ -1,4 +1,4 @@
-"""The leaves that the members hold at one path: their types, and the type and place of what they join into."""
+"""A column is the leaves that the members hold at one path. This finds the type and placement of their stack."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ from jax.sharding import Sharding
 
 from jaxloupe._compat import arrays
 from jaxloupe.pytree.leaves import LeafError, LeafType, check_fits, is_data, shortened, type_of
-from jaxloupe.pytree.members import GROUP_HINT, Mismatch, not_data
+from jaxloupe.pytree.members import GROUP_HINT, Mismatch, unequal_leaves
 from jaxloupe.pytree.placement import placement_of
 
 
-class Sort(NamedTuple):
-    """Leaves that are alike in everything but their values."""
+class Bucket(NamedTuple):
+    """The leaves of a column that have one class, shape, dtype and placement."""
 
     members: Sequence[int]
     leaves: Sequence[Any]
@@ -27,94 +27,117 @@ class Sort(NamedTuple):
 
 
 class Column:
+    """The members' leaves at one path, checked to have a common dtype and common devices."""
+
     def __init__(self, leaves: Sequence[Any]) -> None:
         self.leaves = leaves
-        self.sorts = _sorted(leaves)
-        self.is_abstract = any(isinstance(sort.leaves[0], jax.ShapeDtypeStruct) for sort in self.sorts)
-        self.is_traced = any(isinstance(sort.leaves[0], jax.core.Tracer) for sort in self.sorts)
-        self.dtype, self.weak = self._promoted()
+        self.buckets = _bucket_leaves(leaves)
+        self.is_abstract = any(isinstance(bucket.leaves[0], jax.ShapeDtypeStruct) for bucket in self.buckets)
+        self.is_traced = any(isinstance(bucket.leaves[0], jax.core.Tracer) for bucket in self.buckets)
+        self.dtype, self.weak = self._result_dtype()
         self._check_integers()
-        self.placed = self._placed()
+        self.placed_bucket = self._choose_placed_bucket()
 
-    def _promoted(self) -> tuple[Any, bool]:
-        """As `jnp.stack` would."""
-        first = self.sorts[0]
-        kinds = {first.type[1:]: None}
-        for sort in self.sorts[1:]:
-            if sort.type[1:] not in kinds:
-                kinds[sort.type[1:]] = None
-                try:
-                    _promote(tuple(kinds), _promotion_settings())
-                except (TypeError, ValueError):
-                    hint = f" JAX does not promote one to the other.{GROUP_HINT}"
-                    other = next((s for s in self.sorts if s.type.dtype != sort.type.dtype), first)
-                    raise Mismatch((other.members[0], sort.members[0]), "dtype", hint) from None
-        return first.type[1:] if len(kinds) == 1 else _promote(tuple(kinds), _promotion_settings())
+    @property
+    def placement(self) -> Sharding | None:
+        return None if self.placed_bucket is None else self.placed_bucket.placement
+
+    def _result_dtype(self) -> tuple[Any, bool]:
+        """Returns the dtype that `jnp.stack` would give, and whether it is weak."""
+        first = self.buckets[0]
+        dtypes = [(first.type.dtype, first.type.weak)]
+        result = dtypes[0]
+        for bucket in self.buckets[1:]:
+            dtype = bucket.type.dtype, bucket.type.weak
+            if dtype in dtypes:
+                continue
+            dtypes.append(dtype)
+            try:
+                result = _promote(tuple(dtypes), _promotion_settings())
+            except (TypeError, ValueError):
+                hint = f" JAX does not promote one to the other.{GROUP_HINT}"
+                clashing = next((other for other in self.buckets if other.type.dtype != bucket.type.dtype), first)
+                raise Mismatch((clashing.members[0], bucket.members[0]), "dtype", hint) from None
+        return result
 
     def _check_integers(self) -> None:
-        for sort in self.sorts:
-            own = sort.type.dtype
-            is_kept = own is getattr(sort.leaves[0], "dtype", None) and own is self.dtype
-            if is_kept or not jnp.issubdtype(own, jnp.integer):
+        for bucket in self.buckets:
+            bucket_dtype = bucket.type.dtype
+            is_kept = bucket_dtype is getattr(bucket.leaves[0], "dtype", None) and bucket_dtype is self.dtype
+            if is_kept or not jnp.issubdtype(bucket_dtype, jnp.integer):
                 continue
-            for dtype in dict.fromkeys((own, self.dtype)):
+            for dtype in dict.fromkeys((bucket_dtype, self.dtype)):
                 try:
-                    for extreme in _extremes(sort):
+                    for extreme in _extremes(bucket):
                         check_fits(extreme, dtype)
-                except LeafError:
-                    for member, leaf in zip(sort.members, sort.leaves, strict=True):
+                except LeafError:  # Go through the leaves one by one, to name the member.
+                    for member, leaf in zip(bucket.members, bucket.leaves, strict=True):
                         check_fits(leaf, dtype, member)
 
-    def _placed(self) -> Sort | None:
-        """The sort whose placement the result takes: the first that is split, or else the first that has one."""
-        placed = [(sort, sort.placement) for sort in self.sorts if sort.placement is not None]
-        for sort, placement in placed[1:]:
-            if not self.is_abstract and placement.device_set != placed[0][1].device_set:
+    def _choose_placed_bucket(self) -> Bucket | None:
+        """Returns the bucket whose placement the result takes: the first sharded one, or else the first committed."""
+        placed = [(bucket, bucket.placement) for bucket in self.buckets if bucket.placement is not None]
+        if not placed:
+            return None
+        first, first_placement = placed[0]
+        for bucket, placement in placed[1:]:
+            if not self.is_abstract and placement.device_set != first_placement.device_set:
                 raise LeafError(
-                    f"{{0}} is on {_devices(placed[0][1])} and {{1}} on {_devices(placement)}."
+                    f"{{0}} is on {_device_names(first_placement)} and {{1}} on {_device_names(placement)}."
                     " Move them together with `jax.device_put`.",
-                    placed[0][0].members[0],
-                    sort.members[0],
+                    first.members[0],
+                    bucket.members[0],
                 )
-        return min(placed, key=lambda pair: pair[1].is_fully_replicated)[0] if placed else None
+        return next((bucket for bucket, placement in placed if not placement.is_fully_replicated), first)
 
 
-def _devices(placement: Any) -> str:
-    return shortened(", ".join(str(device) for device in sorted(placement.device_set, key=lambda d: d.id)), 60)
+def _device_names(placement: Any) -> str:
+    devices = sorted(placement.device_set, key=lambda device: device.id)
+    return shortened(", ".join(map(str, devices)), 60)
 
 
-def _extremes(sort: Sort) -> Sequence[Any]:
-    """Few leaves that hold the least and the greatest value, where finding those at once is faster."""
-    first = sort.leaves[0]
+def _extremes(bucket: Bucket) -> Sequence[Any]:
+    """Returns as few leaves as it cheaply can that hold the bucket's least and greatest value."""
+    first = bucket.leaves[0]
     if isinstance(first, int):
-        return min(sort.leaves), max(sort.leaves)
-    return [np.array(sort.leaves)] if isinstance(first, np.generic | np.ndarray) and first.size < 1000 else sort.leaves
+        return min(bucket.leaves), max(bucket.leaves)
+    if isinstance(first, np.generic | np.ndarray) and first.size < 1000:
+        return [np.array(bucket.leaves)]
+    return bucket.leaves
 
 
-def _sorted(leaves: Sequence[Any]) -> list[Sort]:
-    classes, first = set(map(type, leaves)), leaves[0]
-    if len(classes) == 1 and (
-        type(first) in (bool, int, float, complex)
-        or (type(first) is arrays.concrete_type() and arrays.all_alike(leaves))
-    ):
-        return [Sort(range(len(leaves)), leaves, type_of(first), placement_of(first))]
+def _bucket_leaves(leaves: Sequence[Any]) -> list[Bucket]:
+    if _are_plainly_alike(leaves):
+        return [Bucket(range(len(leaves)), leaves, type_of(leaves[0]), placement_of(leaves[0]))]
 
-    members: dict[Hashable, list[int]] = {}
-    for index, leaf in enumerate(leaves):
+    members_by_key: dict[Hashable, list[int]] = {}
+    for member, leaf in enumerate(leaves):
         key: Any = type(leaf)
-        if type(leaf) is np.ndarray:
+        if type(leaf) is np.ndarray:  # These are checked below, once for each bucket, which is faster.
             key = leaf.dtype, leaf.shape
         elif not is_data(leaf):
-            raise not_data(index)
+            raise unequal_leaves(member)
         elif hasattr(leaf, "dtype"):
-            key = key, leaf.dtype, type_of(leaf), placement_of(leaf)
-        members.setdefault(key, []).append(index)
-    sorts = []
-    for indices in members.values():
-        if not is_data(first := leaves[indices[0]]):
-            raise not_data(indices[0])
-        sorts.append(Sort(indices, [leaves[i] for i in indices], type_of(first), placement_of(first)))
-    return sorts
+            key = type(leaf), leaf.dtype, type_of(leaf), placement_of(leaf)
+        members_by_key.setdefault(key, []).append(member)
+
+    buckets = []
+    for members in members_by_key.values():
+        first = leaves[members[0]]
+        if not is_data(first):
+            raise unequal_leaves(members[0])
+        buckets.append(Bucket(members, [leaves[i] for i in members], type_of(first), placement_of(first)))
+    return buckets
+
+
+def _are_plainly_alike(leaves: Sequence[Any]) -> bool:
+    """Tests quickly for the usual case: Python numbers of one class, or JAX arrays of one type and placement."""
+    if len(set(map(type, leaves))) != 1:
+        return False
+    leaf_class = type(leaves[0])
+    if leaf_class in (bool, int, float, complex):
+        return True
+    return leaf_class is arrays.concrete_type() and arrays.all_alike(leaves)
 
 
 def _promotion_settings() -> Hashable:
@@ -122,6 +145,7 @@ def _promotion_settings() -> Hashable:
 
 
 @functools.lru_cache(maxsize=256)
-def _promote(kinds: tuple[tuple[Any, bool], ...], settings: Hashable) -> tuple[Any, bool]:
-    result = jax.eval_shape(jnp.stack, [jax.ShapeDtypeStruct((), dtype, weak_type=weak) for dtype, weak in kinds])
+def _promote(dtypes: tuple[tuple[Any, bool], ...], settings: Hashable) -> tuple[Any, bool]:
+    """Asks JAX for the common type of these `(dtype, weak)` pairs. `settings` is there only to key the cache."""
+    result = jax.eval_shape(jnp.stack, [jax.ShapeDtypeStruct((), dtype, weak_type=weak) for dtype, weak in dtypes])
     return result.dtype, result.weak_type

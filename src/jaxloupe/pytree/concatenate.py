@@ -16,7 +16,7 @@ from jaxloupe.pytree.axes import existing_axis, integer_axis
 from jaxloupe.pytree.column import Column
 from jaxloupe.pytree.leaves import LeafError, as_jax, is_array, is_number
 from jaxloupe.pytree.members import Members, Mismatch
-from jaxloupe.pytree.placement import compiled, dividing
+from jaxloupe.pytree.placement import fit_to_shape, jit_with_placement
 from jaxloupe.pytree.ties import variables_of, warn_if_untied
 
 
@@ -30,23 +30,28 @@ def tree_concatenate(trees: Iterable[PyTree], *, axis: int = 0) -> PyTree:
         {'mu': Array([1., 2., 3.], dtype=float32)}
     """
     members = Members(trees, "tree_concatenate")
-    joined = concatenated(members, integer_axis(axis))
+    joined = concatenate_members(members, integer_axis(axis))
     warn_if_untied(members.trees, variables_of(members.trees), "tree_concatenate")
     return joined
 
 
-def concatenated(members: Members, axis: int) -> PyTree:
+def concatenate_members(members: Members, axis: int) -> PyTree:
     def join(leaves: Sequence[Any]) -> Any:
         column = Column(leaves)
-        if any(is_number(sort.leaves[0]) for sort in column.sorts):
-            rows = enumerate(zip(leaves, members.rows, strict=True))
-            column = Column([_repeated(leaf, row, axis, i) if is_number(leaf) else leaf for i, (leaf, row) in rows])
+        if any(is_number(bucket.leaves[0]) for bucket in column.buckets):
+            leaves = list(leaves)
+            for member, row in enumerate(members.rows):
+                if is_number(leaves[member]):
+                    leaves[member] = _repeat_number(leaves[member], row, axis, member)
+            column = Column(leaves)
         return _concatenate(column, axis)
 
-    return members.tied(members.treedef.unflatten(members.combine(join, keep_numbers="all")))
+    leaves = members.combine(join, keep_numbers="all")
+    return members.with_ties(members.treedef.unflatten(leaves))
 
 
-def _repeated(number: complex, row: Sequence[Any], axis: int, member: int) -> Shaped[Array, " n"]:
+def _repeat_number(number: complex, row: Sequence[Any], axis: int, member: int) -> Shaped[Array, " n"]:
+    """Returns a number repeated to the length that its tree's arrays, in `row`, have along `axis`."""
     lengths = {leaf.shape[axis] for leaf in row if is_array(leaf) and -len(leaf.shape) <= axis < len(leaf.shape)}
     if len(lengths) != 1:
         raise LeafError(f"{{0}} holds the number {number}, which has no axis {axis}. `tree_stack` adds one.", member)
@@ -54,21 +59,22 @@ def _repeated(number: complex, row: Sequence[Any], axis: int, member: int) -> Sh
         return jax.lax.broadcast(as_jax(number), tuple(lengths))
 
 
+def _without_axis(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
+    return shape[:axis] + shape[axis + 1 :]
+
+
 def _concatenate(column: Column, axis: int) -> Any:
-    shape = column.sorts[0].type.shape
-    own_axis = existing_axis(axis, shape)
-    for sort in column.sorts:
-        other = sort.type.shape
-        if (
-            len(other) != len(shape)
-            or other[:own_axis] + other[own_axis + 1 :] != shape[:own_axis] + shape[own_axis + 1 :]
-        ):
-            raise Mismatch((0, sort.members[0]), "shape", f" They may differ along axis {axis} alone.")
-    length = sum(sort.type.shape[own_axis] * len(sort.members) for sort in column.sorts)
-    shape = (*shape[:own_axis], length, *shape[own_axis + 1 :])
+    shape = column.buckets[0].type.shape
+    join_axis = existing_axis(axis, shape)
+    for bucket in column.buckets:
+        other = bucket.type.shape
+        if len(other) != len(shape) or _without_axis(other, join_axis) != _without_axis(shape, join_axis):
+            raise Mismatch((0, bucket.members[0]), "shape", f" They may differ along axis {axis} alone.")
+    length = sum(bucket.type.shape[join_axis] * len(bucket.members) for bucket in column.buckets)
+    shape = (*shape[:join_axis], length, *shape[join_axis + 1 :])
 
     if column.is_abstract:
-        placement = dividing(column.placed and column.placed.placement, shape)
+        placement = fit_to_shape(column.placement, shape)
         return jax.ShapeDtypeStruct(shape, column.dtype, sharding=placement, weak_type=column.weak)
     if column.dtype == jax.dtypes.float0:
         return np.zeros(shape, column.dtype)
@@ -78,15 +84,15 @@ def _concatenate(column: Column, axis: int) -> Any:
             parts += [device.as_type(leaf, column.dtype, column.weak) for leaf in run]
         else:
             concrete = Column(list(run)) if column.is_traced else column
-            parts.append(_concatenate_concrete(concrete, own_axis, column.dtype, column.weak))
-    return device.concatenate(parts, own_axis)
+            parts.append(_concatenate_concrete(concrete, join_axis, column.dtype, column.weak))
+    return device.concatenate(parts, join_axis)
 
 
 def _concatenate_concrete(column: Column, axis: int, dtype: Any, weak: bool) -> Shaped[Array, "..."]:
-    shape = list(column.sorts[0].type.shape)
+    shape = list(column.buckets[0].type.shape)
     shape[axis] = sum(leaf.shape[axis] for leaf in column.leaves)
-    placement = dividing(column.placed and column.placed.placement, shape)
-    if all(sort.type.dtype == dtype and host.suits_host(sort.leaves[0]) for sort in column.sorts):
+    placement = fit_to_shape(column.placement, shape)
+    if all(bucket.type.dtype == dtype and host.suits_host(bucket.leaves[0]) for bucket in column.buckets):
         with np.errstate(over="ignore"):
             joined = np.concatenate([np.asarray(leaf, dtype) for leaf in column.leaves], axis)
         return arrays.from_host([joined], weak, placement, copy=False)[0]
@@ -94,4 +100,4 @@ def _concatenate_concrete(column: Column, axis: int, dtype: Any, weak: bool) -> 
         parts = [device.as_type(as_jax(leaf), dtype, weak) for leaf in column.leaves]
         if len(parts) > device.CHUNK:
             parts = [device.concatenate(parts, axis)]
-        return compiled(device.concatenate, placement, static_argnums=1)(parts, axis)
+        return jit_with_placement(device.concatenate, placement, static_argnums=1)(parts, axis)

@@ -1,4 +1,4 @@
-"""`tree_diff`, which is also where the other functions get their account of a mismatch."""
+"""`tree_diff`, which also describes a mismatch for the other functions' errors."""
 
 from __future__ import annotations
 
@@ -18,21 +18,23 @@ from jaxloupe.pytree.leaves import describe, is_array, is_data, same, shortened,
 from jaxloupe.pytree.skeleton import Placeholder
 from jaxloupe.pytree.values import ValueComparison
 
-Kind = Literal["structure", "static", "shape", "dtype", "weak_type", "value"]
-_ALL_KINDS: tuple[Kind, ...] = ("structure", "static", "shape", "dtype", "weak_type", "value")
+DifferenceKind = Literal["structure", "static", "shape", "dtype", "weak_type", "value"]
+_ALL_KINDS: tuple[DifferenceKind, ...] = ("structure", "static", "shape", "dtype", "weak_type", "value")
 _MISSING = "missing"
 
 
 @dataclasses.dataclass(frozen=True)
 class Difference:
+    """One place where two pytrees differ, with what each has there as text."""
+
     path: str
-    kind: Kind
+    kind: DifferenceKind
     left: str
     right: str
 
 
 def tree_diff(a: PyTree, b: PyTree, *, rtol: float = 0, atol: float = 0) -> Table[Difference]:
-    """Where two pytrees differ, in the order of their leaves. Empty, and so false, if they do not.
+    """Lists where two pytrees differ, in the order of their leaves. The table is empty, and so false, if they agree.
 
     Each row has a `path`, a `kind`, and as text what `a` (`left`) and `b` (`right`) have there. The kinds are
     `"structure"`, `"static"` (a static field), `"shape"`, `"dtype"`, `"weak_type"` and `"value"`. NaN is equal
@@ -60,10 +62,10 @@ def tree_diff(a: PyTree, b: PyTree, *, rtol: float = 0, atol: float = 0) -> Tabl
     return Table(Difference, rows, note=values.note)
 
 
-def differences(a: Any, b: Any, kinds: Collection[Kind] = _ALL_KINDS, path: str = "") -> Iterator[Difference]:
-    """Lazily. Leaves' values, which are dear to compare, are read only if `kinds` asks for them."""
+def differences(a: Any, b: Any, kinds: Collection[DifferenceKind] = _ALL_KINDS, path: str = "") -> Iterator[Difference]:
+    """Yields the differences of these kinds. Values are expensive to compare, so they are read only on request."""
     values = ValueComparison() if "value" in kinds else None
-    return (found for found in _walk(a, b, path, values) if found.kind in kinds)
+    return (difference for difference in _walk(a, b, path, values) if difference.kind in kinds)
 
 
 def _walk(a: Any, b: Any, path: str, values: ValueComparison | None) -> Iterator[Difference]:
@@ -89,7 +91,7 @@ def _walk(a: Any, b: Any, path: str, values: ValueComparison | None) -> Iterator
 
 
 def _aux_equal(left: object, right: object) -> bool:
-    """As JAX compares them, except that static arrays do not make it raise."""
+    """Compares static data as JAX does, except that static arrays do not make it raise."""
     try:
         return bool(left == right)
     except Exception:
@@ -112,19 +114,23 @@ def _child_outline(node: object, children: dict[str, Any], key: str) -> str:
 def _static_differences(
     a: object, b: object, path: str, children: Collection[str], aux: tuple[Any, Any]
 ) -> Iterator[Difference]:
+    """Yields the static attributes that differ or, if none can be named, one row for the static data as a whole."""
     left, right = frameworks.attributes(a), frameworks.attributes(b)
-    found = []
+    rows = []
     for name in {**left, **right}:
         if f".{name}" in children:
             continue
         if name not in left or name not in right:
             sides = (describe(side[name]) if name in side else _MISSING for side in (left, right))
-            found.append(Difference(f"{path}.{name}", "static", *sides))
+            rows.append(Difference(f"{path}.{name}", "static", *sides))
         elif not _aux_equal(left[name], right[name]):
-            found.append(_contrast(f"{path}.{name}", "static", left[name], right[name]))
+            rows.append(_contrast(f"{path}.{name}", "static", left[name], right[name]))
     # Without keys, a node's children cannot be told from its static attributes.
     has_keys = not any(key.startswith("[<flat index") for key in children)
-    yield from found if found and has_keys else [_contrast(path, "static", *aux)]
+    if rows and has_keys:
+        yield from rows
+    else:
+        yield _contrast(path, "static", *aux)
 
 
 def _outline(node: Any) -> str:
@@ -134,8 +140,8 @@ def _outline(node: Any) -> str:
     return f"{name} of {len(node)}" if type(node) in (list, tuple, dict) else name
 
 
-def _contrast(path: str, kind: Kind, a: Any, b: Any) -> Difference:
-    """Takes care that two different things do not read alike."""
+def _contrast(path: str, kind: DifferenceKind, a: Any, b: Any) -> Difference:
+    """Returns the row for two different things, worded so that they do not read alike."""
     show = _outline if kind == "structure" else describe
     left, right = show(a), show(b)
     if left == right and kind != "structure":
@@ -147,7 +153,8 @@ def _contrast(path: str, kind: Kind, a: Any, b: Any) -> Difference:
 
 def _around_first_difference(left: str, right: str) -> tuple[str, str]:
     if " at 0x" in left:  # Addresses would not help anybody to tell two lambdas apart.
-        return (shortened(left.partition(" at 0x")[0] + ">"),) * 2
+        without_address = shortened(left.partition(" at 0x")[0] + ">")
+        return without_address, without_address
     first = next((i for i, (x, y) in enumerate(zip(left, right, strict=False)) if x != y), 0)
     start = max(0, first - 20)
     lead = "..." if start else ""
@@ -168,8 +175,8 @@ def _leaf_differences(a: Any, b: Any, path: str, values: ValueComparison | None)
         yield Difference(path, "dtype", *map(str, dtypes))
     if left.weak != right.weak:
         yield Difference(path, "weak_type", *("weak" if side.weak else "strong" for side in (left, right)))
-    abstract = any(isinstance(side, jax.core.Tracer | jax.ShapeDtypeStruct) for side in (a, b))
-    if values and not abstract and a is not b and left.shape == right.shape:
+    is_abstract = any(isinstance(side, jax.core.Tracer | jax.ShapeDtypeStruct) for side in (a, b))
+    if values and not is_abstract and a is not b and left.shape == right.shape:
         with arrays.outside_any_trace():
             texts = values.unequal(a, b, path)
         if texts:

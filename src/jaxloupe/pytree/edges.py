@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import jax
@@ -10,41 +11,43 @@ from jaxtyping import Array, Int, Shaped
 
 from jaxloupe._compat import arrays
 from jaxloupe.pytree import device, host
-from jaxloupe.pytree.placement import compiled, placement_of
+from jaxloupe.pytree.placement import jit_with_placement, placement_of
 
 Lengths = Int[np.ndarray, "members axes"]
+"""Each member's shape before padding."""
 
 
-def clamped(lengths: Lengths, axis: int, size: int) -> Int[np.ndarray, "..."]:
-    """For each member, the positions `0..size` along one of its axes, held back at its last real one."""
+def clamped_indices(lengths: Lengths, axis: int, size: int) -> Int[np.ndarray, "..."]:
+    """Returns `arange(size)` for each member, clamped to its last real index and shaped to broadcast along `axis`."""
     shape = [len(lengths), *[1] * lengths.shape[1]]
     shape[axis + 1] = size
-    return np.minimum(np.arange(size, dtype=np.int32), lengths[:, axis, None] - 1).astype(np.int32).reshape(shape)
+    last_real = lengths[:, axis, None] - 1
+    return np.minimum(np.arange(size, dtype=np.int32), last_real).astype(np.int32).reshape(shape)
 
 
-def with_edges(stacked: Any, lengths: Lengths) -> Shaped[Array, "members ..."]:
-    """Writes each member's edges over whatever lies past its lengths."""
+def pad_with_edges(stacked: Any, lengths: Lengths) -> Shaped[Array, "members ..."]:
+    """Returns the stack with each member's edges repeated over whatever lies past its lengths."""
     indices = {
-        axis + 1: clamped(lengths, axis, size)
+        axis + 1: clamped_indices(lengths, axis, size)
         for axis, size in enumerate(stacked.shape[1:])
         if (lengths[:, axis] < size).any()
     }
     if not indices or isinstance(stacked, jax.ShapeDtypeStruct) or stacked.dtype == jax.dtypes.float0:
         return stacked
     if isinstance(stacked, jax.core.Tracer):
-        return _taken_along(stacked, indices)
+        return _take_along_axes(stacked, indices)
     if host.suits_host(stacked, len(lengths)):
         values = np.asarray(stacked)
         for axis, index in indices.items():
             values = np.take_along_axis(values, index, axis)
         return arrays.from_host([values], getattr(stacked, "weak_type", False), placement_of(stacked), copy=False)[0]
     with arrays.outside_any_trace(), jax.transfer_guard_host_to_device("allow"):
-        return compiled(_taken_along, placement_of(stacked))(stacked, indices)
+        return jit_with_placement(_take_along_axes, placement_of(stacked))(stacked, indices)
 
 
-def _taken_along(stacked: Any, indices: dict[int, Any]) -> Shaped[Array, "members ..."]:
+def _take_along_axes(stacked: Any, indices: dict[int, Any]) -> Shaped[Array, "members ..."]:
     for axis, index in indices.items():
-        whole = device.whole_along(device.whole_along(stacked, 0), axis)
-        take = jax.vmap(lambda row, own, axis=axis: row[(slice(None),) * (axis - 1) + (own,)])
-        stacked = take(whole, index.reshape(len(index), -1))
+        stacked = device.replicate_axis(device.replicate_axis(stacked, 0), axis)
+        take_for_each_member = jax.vmap(functools.partial(device.index_along, axis=axis - 1))
+        stacked = take_for_each_member(stacked, index.reshape(len(index), -1))
     return stacked

@@ -1,4 +1,4 @@
-"""The named fields of one pytree node, static or not: reading them, and making a copy with others."""
+"""Reads and replaces the named fields of one pytree node, static or not."""
 
 from __future__ import annotations
 
@@ -20,43 +20,57 @@ def is_leaf(node: object) -> bool:
 
 
 def outermost(tree: object, types: tuple[type, ...]) -> list[Any]:
-    """The nodes of these types that lie in no other of them."""
+    """Returns the nodes of these types that are not inside another such node."""
     nodes = jax.tree.leaves(tree, lambda node: isinstance(node, types)) if types else ()
     return [node for node in nodes if isinstance(node, types)]
 
 
 def name_of(key: object) -> str | None:
-    name = key.name if isinstance(key, GetAttrKey) else key.key if isinstance(key, DictKey) else None
-    return name if isinstance(name, str) else None
+    """Returns the attribute name or the string dict key that a step of a key path stands for."""
+    if isinstance(key, GetAttrKey):
+        return key.name
+    if isinstance(key, DictKey) and isinstance(key.key, str):
+        return key.key
+    return None
 
 
 def one_level(node: object) -> tuple[list[tuple[Any, Any]], Any]:
-    """Its children with their keys, and its static data."""
+    """Returns a node's `(key, child)` pairs, and its static data."""
     keyed, treedef = jax.tree.flatten_with_path(node, lambda inner: inner is not node)
     return [(key, child) for (key,), child in keyed], treedef.node_data()[1]  # type: ignore[attr-defined]
 
 
 def fields(node: object) -> dict[str, Any]:
-    children, _ = one_level(node)
-    named = {name: child for key, child in children if (name := name_of(key)) is not None}
-    return named if isinstance(node, Mapping) else frameworks.attributes(node) | named
+    """Returns a node's named children and its static attributes, by name."""
+    named_children = {}
+    for key, child in one_level(node)[0]:
+        name = name_of(key)
+        if name is not None:
+            named_children[name] = child
+    if isinstance(node, Mapping):
+        return named_children
+    return frameworks.attributes(node) | named_children
 
 
 def with_fields(node: Any, values: Mapping[str, Any]) -> Any:
+    """Returns a copy of a node in which these fields have other values."""
     keyed, treedef = jax.tree.flatten_with_path(node, lambda inner: inner is not node)
-    others = dict(values)
-    made = jax.tree.unflatten(treedef, [others.pop(name_of(key), child) for (key,), child in keyed])  # type: ignore[arg-type]
-    if nnx.is_variable(made):
-        return nnx.with_metadata(made, made.get_metadata() | others)
-    if made is node:  # A node that is all static unflattens to itself.
-        made = copy.copy(node)
-    for name, value in others.items():
-        object.__setattr__(made, name, value)
-    return made
+    static_values = dict(values)  # What is left once the children have taken theirs.
+    children = [static_values.pop(name_of(key), child) for (key,), child in keyed]  # type: ignore[arg-type]
+    result = jax.tree.unflatten(treedef, children)
+    if nnx.is_variable(result):
+        return nnx.with_metadata(result, result.get_metadata() | static_values)
+    if result is node:  # A node that is all static unflattens to itself.
+        result = copy.copy(node)
+    for name, value in static_values.items():
+        object.__setattr__(result, name, value)
+    return result
 
 
 def with_children(node: Any, visit: Callable[[Any], Any]) -> Any:
-    """`node` itself if `visit` changes none."""
+    """Returns a node with `visit` applied to each child, or `node` itself if that changes none."""
     children, treedef = jax.tree.flatten(node, lambda inner: inner is not node)
-    new = [visit(child) for child in children]
-    return node if all(a is b for a, b in zip(new, children, strict=True)) else jax.tree.unflatten(treedef, new)
+    visited = [visit(child) for child in children]
+    if all(new is old for new, old in zip(visited, children, strict=True)):
+        return node
+    return jax.tree.unflatten(treedef, visited)

@@ -1,4 +1,4 @@
-"""Hiding the leaves that are not arrays from JAX's transformations."""
+"""Hides the leaves that are not arrays from JAX's transformations."""
 
 from __future__ import annotations
 
@@ -32,19 +32,19 @@ class Fixed:
 
 
 def digest(value: Any, depth: int = 12) -> int:
-    """A hash for what need not be hashable. It is equal for values that are `same`."""
+    """Returns a hash of any value, hashable or not. Values that are `same` have equal digests."""
     if isinstance(value, str | int):
         return hash(value)
     if not depth or isinstance(value, jax.core.Tracer):
         return 0
     if isinstance(value, float | complex):
-        return hash(value) if value == value else 0
+        return hash(value) if value == value else 0  # Python hashes a NaN by its identity.
     parts: Iterable[Any]
     if isinstance(value, jax.tree_util.PyTreeDef):  # Its own hash leaves out the static fields.
         return hash((digest(value.node_data(), depth), *(digest(child, depth) for child in value.children())))
     if isinstance(value, tuple | list):
         parts = value
-    elif isinstance(value, Mapping):
+    elif isinstance(value, Mapping):  # A sum, so that the order of the keys does not count.
         return sum(hash((digest(key, depth - 1), digest(item, depth - 1))) for key, item in value.items())
     elif isinstance(value, np.ndarray | np.generic | jax.Array):
         is_readable = isinstance(value.dtype, np.dtype) and getattr(value, "is_fully_addressable", True)
@@ -62,10 +62,12 @@ def digest(value: Any, depth: int = 12) -> int:
 
 
 def fixed(tree: PyTree, stays: Callable[[Any], bool] = is_array) -> PyTree:
+    """Wraps each leaf in `Fixed`, except those for which `stays` is true."""
     return jax.tree.map(lambda leaf: leaf if stays(leaf) else Fixed(leaf), tree)
 
 
 def unfixed(tree: PyTree) -> PyTree:
+    """Undoes `fixed`."""
     return jax.tree.map(
         lambda leaf: leaf.value if type(leaf) is Fixed else leaf, tree, is_leaf=lambda node: type(node) is Fixed
     )

@@ -1,4 +1,4 @@
-"""What kind of thing a leaf is: array data, a Python number, or anything else."""
+"""Tells array data, Python numbers and other leaves apart, and compares and describes them."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _MAX_DESCRIPTION = 80
 
 
 class LeafType(NamedTuple):
-    """A leaf as JAX would see it."""
+    """The shape and dtype that JAX gives to a leaf."""
 
     shape: tuple[int, ...]
     dtype: Any
@@ -26,7 +26,7 @@ class LeafType(NamedTuple):
 
 
 class LeafError(Exception):
-    """Something is wrong with the leaves at one path. Whoever knows the path makes a ValueError of it.
+    """Something is wrong with the leaves at one path. The caller that knows the path turns it into a ValueError.
 
     `{0}` and `{1}` in the message stand for `members`, which the user may know by other numbers.
     """
@@ -35,17 +35,20 @@ class LeafError(Exception):
         self.message, self.members = message, members
 
     def text(self, numbers: Sequence[int]) -> str:
+        """Returns the message, in which the member at position `i` is called `numbers[i]`."""
         text = self.message
-        for place, member in enumerate(self.members):
-            text = text.replace(f"{{{place}}}", f"member {numbers[member]}")
+        for index, member in enumerate(self.members):
+            text = text.replace(f"{{{index}}}", f"member {numbers[member]}")
         return text
 
 
 def is_number(leaf: object) -> bool:
+    """Returns whether a leaf is a Python bool, int, float or complex."""
     return isinstance(leaf, int | float | complex) and not isinstance(leaf, np.generic | enum.Enum)
 
 
 def is_array(leaf: object) -> bool:
+    """Returns whether a leaf is a JAX array, a `ShapeDtypeStruct`, or NumPy data that JAX can take."""
     if isinstance(leaf, np.ndarray | np.generic):
         # A masked array would lose its mask. The gradient of an integer is a record with no data.
         is_plain = leaf.dtype.names is None or leaf.dtype == jax.dtypes.float0
@@ -54,20 +57,24 @@ def is_array(leaf: object) -> bool:
 
 
 def is_data(leaf: object) -> bool:
+    """Returns whether a leaf can be stacked."""
     return is_array(leaf) or is_number(leaf)
 
 
 def refuse_foreign_array(leaf: Any) -> None:
-    """It would be passed along as a function or a string is, and so be taken for a stack. Labels may be."""
+    """Raises for an array that JAX cannot take, which would otherwise be passed along unstacked as a function is.
+
+    NumPy arrays of strings or objects are allowed, since they serve as labels.
+    """
     if np.ma.isMaskedArray(leaf):
         what, remedy = "a masked array", "Hold `array.data` and `np.ma.getmaskarray(array)` as two leaves"
     elif isinstance(leaf, np.ndarray) and leaf.dtype.kind not in "OSUT":
         what, remedy = f"an array of {describe(leaf.dtype)}", "Hold its numbers as plain arrays"
     elif isinstance(leaf, jax.Ref):
         what, remedy = "a Ref", "Read it first, with `ref[...]`"
-    elif not isinstance(leaf, np.ndarray | np.generic) and any(
-        hasattr(type(leaf), n) for n in ("__array__", "toarray")
-    ):
+    elif isinstance(leaf, np.ndarray | np.generic):
+        return
+    elif hasattr(type(leaf), "__array__") or hasattr(type(leaf), "toarray"):
         what, remedy = f"a {type(leaf).__name__}", "Make a NumPy or JAX array of it first"
     else:
         return
@@ -93,30 +100,34 @@ def _canonical(dtype: np.dtype) -> np.dtype:
 
 
 def check_fits(leaf: Any, dtype: Any, member: int | None = None) -> None:
-    """Refuses integers that would wrap round on becoming `dtype`. Tracers cannot be looked at."""
+    """Raises if an integer would overflow on becoming `dtype`. Abstract arrays have no values to check."""
     if not jnp.issubdtype(dtype, jnp.integer) or isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct):
         return
     limits = jnp.iinfo(dtype)
     if isinstance(leaf, int):
         extremes = [leaf]
     elif jnp.issubdtype(leaf.dtype, jnp.integer) and leaf.size and leaf.dtype != dtype:
-        own = jnp.iinfo(leaf.dtype)
-        if limits.min <= own.min and own.max <= limits.max:
+        leaf_limits = jnp.iinfo(leaf.dtype)
+        if limits.min <= leaf_limits.min and leaf_limits.max <= limits.max:
             return
         with arrays.outside_any_trace():
             extremes = [int(leaf.min()), int(leaf.max())]
     else:
         return
+
     for value in extremes:
-        if not limits.min <= value <= limits.max:
-            narrowed = limits.bits == 32 and not jax.config.jax_enable_x64  # type: ignore[attr-defined]
-            remedy = ' while x64 is off. Turn it on with jax.config.update("jax_enable_x64", True)' * narrowed
-            problem = f"holds {describe(value)}, which does not fit in {np.dtype(dtype)}{remedy}."
-            raise LeafError(f"it {problem}") if member is None else LeafError(f"{{0}} {problem}", member)
+        if limits.min <= value <= limits.max:
+            continue
+        problem = f"holds {describe(value)}, which does not fit in {np.dtype(dtype)}"
+        if limits.bits == 32 and not jax.config.jax_enable_x64:  # type: ignore[attr-defined]
+            problem += ' while x64 is off. Turn it on with jax.config.update("jax_enable_x64", True)'
+        if member is None:
+            raise LeafError(f"it {problem}.")
+        raise LeafError(f"{{0}} {problem}.", member)
 
 
 def as_jax(leaf: Any) -> Any:
-    """A JAX array, which shares no memory with NumPy data."""
+    """Returns a leaf as a JAX array. NumPy data is copied, so that a later write cannot change the result."""
     if isinstance(leaf, jax.Array | jax.ShapeDtypeStruct) or getattr(leaf, "dtype", None) == jax.dtypes.float0:
         return leaf
     _, dtype, weak = type_of(leaf)
@@ -126,7 +137,7 @@ def as_jax(leaf: Any) -> Any:
 
 
 def same(left: Any, right: Any) -> bool:
-    """Whether either can stand for the other. Never raises, whatever their `==` does."""
+    """Returns whether two values are interchangeable. It never raises, whatever their `==` does."""
     if left is right:
         return True
     if is_number(left) and is_number(right):
@@ -151,7 +162,7 @@ def same(left: Any, right: Any) -> bool:
 
 
 def describe(value: Any) -> str:
-    """Short enough for an error message."""
+    """Returns a description of a value that is short enough for an error message."""
     if is_array(value):
         text = f"{value.dtype}[{','.join(map(str, value.shape))}]"
     elif callable(value) and hasattr(value, "__name__") and not isinstance(value, type):
@@ -164,6 +175,7 @@ def describe(value: Any) -> str:
 
 
 def shortened(text: str, limit: int = _MAX_DESCRIPTION) -> str:
+    """Returns `text`, with its middle cut out if it is longer than `limit`."""
     half = (limit - 3) // 2
     return text if len(text) <= limit else f"{text[:half]}...{text[-half:]}"
 

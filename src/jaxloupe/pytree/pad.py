@@ -14,11 +14,11 @@ from jaxtyping import Array, Bool, PyTree, Shaped
 from jaxloupe._compat import arrays
 from jaxloupe.pytree import host
 from jaxloupe.pytree.column import Column
-from jaxloupe.pytree.edges import Lengths, with_edges
+from jaxloupe.pytree.edges import Lengths, pad_with_edges
 from jaxloupe.pytree.leaves import LeafError, describe, is_array, is_key, is_number
 from jaxloupe.pytree.members import GROUP_HINT, Members, Mismatch
 from jaxloupe.pytree.placement import placement_of
-from jaxloupe.pytree.stack import rebuilt
+from jaxloupe.pytree.stack import unflatten_stack
 from jaxloupe.pytree.stack_column import Layout, stack_column
 from jaxloupe.pytree.ties import variables_of, warn_if_untied
 
@@ -46,53 +46,55 @@ def tree_pad_stack(trees: Iterable[PyTree], *, fill: complex | Literal["edge"] =
 
     def join(leaves: Sequence[Any]) -> Any:
         column = Column(leaves)
-        stacked, lengths = padded(column)
-        mask = _mask(column, stacked)
+        stacked, lengths = pad_column(column)
+        mask = _mask_of_real_data(column, stacked)
         if lengths is not None:
-            stacked = _edged(stacked, lengths) if is_edge else _filled(stacked, mask, fill)
+            stacked = _fill_with_edges(stacked, lengths) if is_edge else _fill_with_number(stacked, mask, fill)
         masks[id(stacked)] = mask
         return stacked
 
     members = Members(trees, "tree_pad_stack")
     leaves = members.combine(join)
     warn_if_untied(members.trees, variables_of(members.trees), "tree_pad_stack")
-    return rebuilt(members, leaves, 0), rebuilt(members, [masks.get(id(leaf), leaf) for leaf in leaves], 0)
+    mask_leaves = [masks.get(id(leaf), leaf) for leaf in leaves]
+    return unflatten_stack(members, leaves, 0), unflatten_stack(members, mask_leaves, 0)
 
 
-def padded(column: Column) -> tuple[Any, Lengths | None]:
-    """The stack, padded with zeros, and the members' own shapes if they differ."""
-    first = column.sorts[0]
+def pad_column(column: Column) -> tuple[Any, Lengths | None]:
+    """Returns the stack padded with zeros, and the members' shapes before padding, or None if those are equal."""
+    first = column.buckets[0]
     lengths = np.empty((len(column.leaves), len(first.type.shape)), np.int32)
-    for sort in column.sorts:
-        if len(sort.type.shape) != len(first.type.shape):
-            raise Mismatch((0, sort.members[0]), "shape", f" Padding cannot add axes.{GROUP_HINT}")
-        lengths[np.asarray(sort.members)] = sort.type.shape
+    for bucket in column.buckets:
+        if len(bucket.type.shape) != len(first.type.shape):
+            raise Mismatch((0, bucket.members[0]), "shape", f" Padding cannot add axes.{GROUP_HINT}")
+        lengths[np.asarray(bucket.members)] = bucket.type.shape
     shape = tuple(lengths.max(axis=0).tolist())
-    is_ragged = any(sort.type.shape != shape for sort in column.sorts)
+    is_ragged = any(bucket.type.shape != shape for bucket in column.buckets)
     return stack_column(column, Layout(shape, 0, pad=is_ragged)), lengths if is_ragged else None
 
 
-def _edged(stacked: Any, lengths: Lengths) -> Shaped[Array, "members ..."]:
+def _fill_with_edges(stacked: Any, lengths: Lengths) -> Shaped[Array, "members ..."]:
     if 0 in stacked.shape:
         return stacked
-    for member in np.flatnonzero((lengths == 0).any(axis=1)):
-        raise LeafError("{0} is empty, so it has no edge to repeat. Give `fill` a number.", int(member))
-    return with_edges(stacked, lengths)
+    empty_members = np.flatnonzero((lengths == 0).any(axis=1))
+    if len(empty_members):
+        raise LeafError("{0} is empty, so it has no edge to repeat. Give `fill` a number.", int(empty_members[0]))
+    return pad_with_edges(stacked, lengths)
 
 
-def _mask(column: Column, stacked: Any) -> Any:
+def _mask_of_real_data(column: Column, stacked: Any) -> Any:
     placement = placement_of(stacked)
     if column.is_abstract:
         return jax.ShapeDtypeStruct(stacked.shape, bool, sharding=placement)
     mask = np.zeros(stacked.shape, bool)
-    for sort in column.sorts:
-        mask[host.corners(np.asarray(sort.members), sort.type.shape)] = True
+    for bucket in column.buckets:
+        mask[host.corner_index(np.asarray(bucket.members), bucket.type.shape)] = True
     with arrays.outside_any_trace():
         return jax.device_put(mask, placement)
 
 
-def _filled(stacked: Any, mask: Bool[Array, "..."], fill: Any) -> Shaped[Array, "..."]:
-    """`stacked` has zeros where it was padded."""
+def _fill_with_number(stacked: Any, mask: Bool[Array, "..."], fill: Any) -> Shaped[Array, "..."]:
+    """Replaces the zeros that `stacked` was padded with by `fill`."""
     if not isinstance(fill, jax.core.Tracer):
         if isinstance(fill, int) and fill == 0:
             return stacked
@@ -109,9 +111,11 @@ def _filled(stacked: Any, mask: Bool[Array, "..."], fill: Any) -> Shaped[Array, 
 
 
 def _can_hold(dtype: np.dtype, fill: np.ndarray) -> bool:
-    """Rounding is fine for a float; anything else must come through unchanged."""
+    """Returns whether `fill` survives a cast to `dtype`. A float may be rounded, but may not overflow."""
     if np.iscomplexobj(fill) and not jnp.issubdtype(dtype, jnp.complexfloating):
         return False
     with np.errstate(all="ignore"):
-        held = fill.astype(dtype)
-    return bool(np.isfinite(held) == np.isfinite(fill) if jnp.issubdtype(dtype, jnp.inexact) else held == fill)
+        cast = fill.astype(dtype)
+    if jnp.issubdtype(dtype, jnp.inexact):
+        return bool(np.isfinite(cast) == np.isfinite(fill))
+    return bool(cast == fill)

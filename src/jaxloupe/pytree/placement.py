@@ -1,4 +1,4 @@
-"""Where an array lives, and where it should live once axes are added or taken away."""
+"""Finds where an array lives, and where it should live once axes are added or taken away."""
 
 from __future__ import annotations
 
@@ -15,22 +15,22 @@ from jaxloupe.frameworks.axes import AxisChange, partitions
 
 
 def placement_of(leaf: Any) -> Sharding | None:
-    """None for what is free to go anywhere."""
+    """Returns a leaf's sharding, or None if the leaf is not committed to any device."""
     if isinstance(leaf, jax.ShapeDtypeStruct):
         return leaf.sharding
     is_concrete = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
     return leaf.sharding if is_concrete and leaf.committed else None
 
 
-def moved(placement: Sharding | None, change: AxisChange) -> Sharding | None:
-    """None also for a kind of sharding that has no axes to edit, which leaves it to XLA."""
+def after_axis_change(placement: Sharding | None, change: AxisChange) -> Sharding | None:
+    """Returns the sharding with its axes changed. One that has no axes to edit gives None, which leaves it to XLA."""
     if isinstance(placement, NamedSharding):
         return change.sharding(placement)
     return placement if arrays.is_one_device(placement) else None
 
 
-def dividing(placement: Sharding | None, shape: Sequence[int]) -> Sharding | None:
-    """An axis that has grown to a length that its devices do not divide becomes whole on each."""
+def fit_to_shape(placement: Sharding | None, shape: Sequence[int]) -> Sharding | None:
+    """Returns the sharding with each axis replicated whose length in `shape` its devices do not divide."""
     if not isinstance(placement, NamedSharding):
         return placement
     entries = partitions(placement.spec)
@@ -42,6 +42,6 @@ def dividing(placement: Sharding | None, shape: Sequence[int]) -> Sharding | Non
 
 
 @functools.lru_cache(maxsize=256)
-def compiled(fun: Callable[..., Any], placement: Sharding | None, **options: Any) -> Callable[..., Any]:
-    """`fun` under jit, with all its results at `placement`."""
+def jit_with_placement(fun: Callable[..., Any], placement: Sharding | None, **options: Any) -> Callable[..., Any]:
+    """Returns `fun` under jit, with all its results at `placement`."""
     return jax.jit(fun, out_shardings=placement, **options)

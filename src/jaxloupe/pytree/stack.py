@@ -1,7 +1,8 @@
-"""`tree_stack`."""
+"""`tree_stack`, and the steps of it that padding and grouping share."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
 
@@ -17,8 +18,8 @@ from jaxloupe.pytree.column import Column
 from jaxloupe.pytree.fields import is_leaf
 from jaxloupe.pytree.fixed import fixed, unfixed
 from jaxloupe.pytree.leaves import is_array, is_data, type_of
-from jaxloupe.pytree.members import GROUP_HINT, Members, Mismatch, listed, pytree_hint
-from jaxloupe.pytree.skeleton import Skeleton, check_names_were_met, fleshed_out, ignored_names
+from jaxloupe.pytree.members import GROUP_HINT, Members, Mismatch, member_list, pytree_hint
+from jaxloupe.pytree.skeleton import Skeleton, check_ignored_names_exist, fill_skeleton, ignored_names
 from jaxloupe.pytree.stack_column import Layout, stack_column
 from jaxloupe.pytree.ties import variables_of, warn_if_untied
 
@@ -65,33 +66,40 @@ def tree_stack(
     """
     if numbers not in ("auto", "stack"):
         raise ValueError(f'numbers must be "auto" or "stack", not {numbers!r}.')
-    given, axis, names = listed(trees, "tree_stack"), integer_axis(axis), ignored_names(ignore)
-    if is_leaf(given[0]) and not is_data(given[0]) and (hint := pytree_hint(given[0])):
-        raise ValueError(f"tree_stack failed:{hint}")
+    trees = member_list(trees, "tree_stack")
+    axis = integer_axis(axis)
+    names = ignored_names(ignore)
+    if is_leaf(trees[0]) and not is_data(trees[0]):
+        hint = pytree_hint(trees[0])
+        if hint:
+            raise ValueError(f"tree_stack failed:{hint}")
 
     options = broadcast_leaves, axis, atleast_1d, numbers == "stack"
     if not names:
-        members = Members(given, "tree_stack")
-        stacked = stacked_members(members, *options)
-        warn_if_untied(given, variables_of(given) if members.has_boxes else [], "tree_stack")
+        members = Members(trees, "tree_stack")
+        stacked = stack_members(members, *options)
+        warn_if_untied(trees, variables_of(trees) if members.has_boxes else [], "tree_stack")
         return stacked
 
     def stack(trees: Sequence[PyTree]) -> PyTree:
-        return stacked_members(Members(trees, "tree_stack"), *options)
+        return stack_members(Members(trees, "tree_stack"), *options)
 
-    skeletons = [Skeleton(tree, ignore=names, aliases=False) for tree in given]
-    check_names_were_met(names, skeletons[0].label_names)
+    skeletons = [Skeleton(tree, ignore=names, aliases=False) for tree in trees]
+    check_ignored_names_exist(names, skeletons[0].ignored_names)
     stacked = stack([skeleton.tree for skeleton in skeletons])
-    warn_if_untied(given, [skeleton.variables for skeleton in skeletons], "tree_stack")
-    return fleshed_out(stacked, (), skeletons[0].labels, lambda label: repeated(label, len(given), stack))
+    warn_if_untied(trees, [skeleton.variables for skeleton in skeletons], "tree_stack")
+    repeat = functools.partial(repeat_ignored_field, count=len(trees), stack=stack)
+    return fill_skeleton(stacked, (), skeletons[0].ignored_values, repeat)
 
 
-def repeated(label: PyTree, count: int, stack: Callable[[list[PyTree]], PyTree]) -> PyTree:
-    """An ignored field. Its arrays gain the new axis too, or the result would be no stack."""
-    return unfixed(stack([fixed(label)] * count)) if any(map(is_array, jax.tree.leaves(label))) else label
+def repeat_ignored_field(value: PyTree, count: int, stack: Callable[[list[PyTree]], PyTree]) -> PyTree:
+    """Returns an ignored field with its arrays repeated `count` times, since every array of a stack has that axis."""
+    if not any(map(is_array, jax.tree.leaves(value))):
+        return value
+    return unfixed(stack([fixed(value)] * count))
 
 
-def stacked_members(
+def stack_members(
     members: Members, broadcast_leaves: bool, axis: int = 0, atleast_1d: bool = False, all_numbers: bool = False
 ) -> PyTree:
     def join(leaves: Sequence[Any]) -> Any:
@@ -99,21 +107,27 @@ def stacked_members(
         shape = _common_shape(column, broadcast_leaves, (1,) if atleast_1d else ())
         return stack_column(column, Layout(shape, new_axis(axis, shape)))
 
-    plain = host.stacks_of_plain_columns(members.columns) if axis == 0 and not atleast_1d else None
-    leaves = members.combine(join, keep_numbers="none" if all_numbers else "settings", joined=plain)
-    return rebuilt(members, leaves, axis)
+    plain_stacks = host.stack_plain_columns(members.columns) if axis == 0 and not atleast_1d else None
+    leaves = members.combine(join, keep_numbers="none" if all_numbers else "settings", joined=plain_stacks)
+    return unflatten_stack(members, leaves, axis)
 
 
-def rebuilt(members: Members, leaves: list[Any], axis: int) -> PyTree:
-    def change_at(position: int) -> AxisChange:
-        rank = len(leaves[position].shape) - 1
-        return stacking(len(type_of(members.rows[0][position]).shape), axis % (rank + 1), rank)
+def unflatten_stack(members: Members, leaves: list[Any], axis: int) -> PyTree:
+    """Returns the tree of these stacked leaves, with the members' ties and with Flax's axis names updated."""
+
+    def axis_change(position: int) -> AxisChange:
+        member_rank = len(type_of(members.rows[0][position]).shape)
+        broadcast_rank = len(leaves[position].shape) - 1
+        return stacking(member_rank, axis % (broadcast_rank + 1), broadcast_rank)
 
     tree = members.treedef.unflatten(leaves)
-    return members.tied(frameworks.with_axes_named(tree, change_at) if members.has_boxes else tree)
+    if members.has_boxes:
+        tree = frameworks.with_axes_named(tree, axis_change)
+    return members.with_ties(tree)
 
 
 def broadcast_shape(left: tuple[int, ...], right: tuple[int, ...]) -> tuple[int, ...] | None:
+    """Returns the shape that two shapes broadcast to, or None if they do not."""
     try:
         return left if left == right else np.broadcast_shapes(left, right)
     except ValueError:
@@ -121,15 +135,21 @@ def broadcast_shape(left: tuple[int, ...], right: tuple[int, ...]) -> tuple[int,
 
 
 def _common_shape(column: Column, broadcast: bool, scalar_shape: tuple[int, ...]) -> tuple[int, ...]:
-    shape = column.sorts[0].type.shape or scalar_shape
-    for sort in column.sorts[1:]:
-        own = sort.type.shape or scalar_shape
-        common = broadcast_shape(shape, own)
-        if common is not None and (broadcast or own == shape):
+    shape = column.buckets[0].type.shape or scalar_shape
+    for bucket in column.buckets[1:]:
+        bucket_shape = bucket.type.shape or scalar_shape
+        common = broadcast_shape(shape, bucket_shape)
+        if common is not None and (broadcast or bucket_shape == shape):
             shape = common
             continue
-        clashing = (s for s in column.sorts if not broadcast or broadcast_shape(s.type.shape, own) is None)
-        hint = " Pass `broadcast_leaves=True` to broadcast them." if common is not None else ""
-        hint += " `tree_pad_stack` pads ragged members." if len(own) == len(shape) else ""
-        raise Mismatch((next(clashing).members[0], sort.members[0]), "shape", hint + GROUP_HINT)
+
+        clashing = column.buckets[0]
+        if broadcast:
+            clashing = next(b for b in column.buckets if broadcast_shape(b.type.shape, bucket_shape) is None)
+        hint = ""
+        if common is not None:
+            hint += " Pass `broadcast_leaves=True` to broadcast them."
+        if len(bucket_shape) == len(shape):
+            hint += " `tree_pad_stack` pads ragged members."
+        raise Mismatch((clashing.members[0], bucket.members[0]), "shape", hint + GROUP_HINT)
     return shape

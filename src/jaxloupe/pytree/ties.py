@@ -1,7 +1,8 @@
-"""NNX objects that are held in several places. Flattening copies them apart, so they are tied again, or reported."""
+"""Restores or reports ties: NNX objects that are held in several places, which flattening copies apart."""
 
 from __future__ import annotations
 
+import operator
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -16,71 +17,82 @@ from jaxloupe.pytree.fields import outermost
 from jaxloupe.pytree.leaves import is_array
 
 
-def tying_like(template: PyTree, rows: Sequence[Sequence[Any]]) -> Callable[[PyTree], PyTree]:
-    """A function that gives a tree of `template`'s structure its ties, if all these rows of leaves have them."""
+def tie_restorer(template: PyTree, rows: Sequence[Sequence[Any]]) -> Callable[[PyTree], PyTree]:
+    """Returns a function that gives a tree of `template`'s structure those of its ties that every row of leaves has."""
     nnx_types = nnx.node_types()
     if not nnx_types or len(set(map(id, rows[0]))) == len(rows[0]) or not outermost(template, nnx_types):
         return lambda tree: tree
-    held_values = _held_values(template, rows)
+    value_sources = _bare_variable_values(template, rows)
 
-    def tied(tree: PyTree) -> PyTree:
-        first_met: dict[int, tuple[Any, slice]] = {}
+    def flatten_to_nnx_objects(node: Any) -> tuple[list[Any], Any]:
+        return jax.tree.flatten(node, lambda inner: inner is not node and isinstance(inner, nnx_types))
+
+    def is_tied_in_every_row(first: slice, second: slice) -> bool:
+        return all(all(map(operator.is_, row[first], row[second])) for row in rows)
+
+    def restore_ties(tree: PyTree) -> PyTree:
+        # By the id of an object of the template: its counterpart in the result, and the span of its leaves.
+        first_visits: dict[int, tuple[Any, slice]] = {}
 
         def visit(old: Any, new: Any, start: int) -> Any:
             span = slice(start, start + len(jax.tree.leaves(old)))
-            if id(old) in first_met:
-                kept, kept_span = first_met[id(old)]
-                if all(a is b for row in rows for a, b in zip(row[span], row[kept_span], strict=True)):
-                    return kept
+            if id(old) in first_visits:
+                first_copy, first_span = first_visits[id(old)]
+                if is_tied_in_every_row(first_span, span):
+                    return first_copy
             if not nnx.is_variable(old):
-                old_children, _ = jax.tree.flatten(old, lambda n: n is not old and isinstance(n, nnx_types))
-                children, treedef = jax.tree.flatten(new, lambda n: n is not new and isinstance(n, nnx_types))
+                old_children, _ = flatten_to_nnx_objects(old)
+                children, treedef = flatten_to_nnx_objects(new)
                 for i, child in enumerate(old_children):
                     if child is not old and isinstance(child, nnx_types):
                         children[i] = visit(child, children[i], start)
                     start += len(jax.tree.leaves(child))
                 new = jax.tree.unflatten(treedef, children)
-            first_met.setdefault(id(old), (new, span))
+            first_visits.setdefault(id(old), (new, span))
             return new
 
-        return visit(template, _with_values_tied(tree, held_values), 0)
+        return visit(template, _with_values_tied(tree, value_sources), 0)
 
-    return tied
+    return restore_ties
 
 
-def _held_values(template: PyTree, rows: Sequence[Sequence[Any]]) -> dict[int, int]:
-    """Finds the bare arrays that are a Variable's value in every row, as in a module that holds a parameter and an
-    evermore modifier made from it. Returns the position of that value among the leaves, by the bare array's."""
+def _bare_variable_values(template: PyTree, rows: Sequence[Sequence[Any]]) -> dict[int, int]:
+    """Finds the bare arrays that are a Variable's value in every row, as an evermore modifier's is.
+
+    Returns the position of the Variable's value among the leaves, by the position of the bare array.
+    """
     in_variable: list[bool] = []
     for node in jax.tree.leaves(template, nnx.is_variable):
         in_variable += [nnx.is_variable(node)] * len(jax.tree.leaves(node))
-    values: dict[int, int] = {}
+    value_positions: dict[int, int] = {}
     for position, leaf in enumerate(rows[0]):
         if in_variable[position] and is_array(leaf):
-            values.setdefault(id(leaf), position)
-    found = {}
+            value_positions.setdefault(id(leaf), position)
+    sources = {}
     for position, leaf in enumerate(rows[0]):
-        source = None if in_variable[position] else values.get(id(leaf))
+        source = None if in_variable[position] else value_positions.get(id(leaf))
         if source is not None and all(row[position] is row[source] for row in rows):
-            found[position] = source
-    return found
+            sources[position] = source
+    return sources
 
 
-def _with_values_tied(tree: PyTree, held_values: Mapping[int, int]) -> PyTree:
-    if not held_values:
+def _with_values_tied(tree: PyTree, value_sources: Mapping[int, int]) -> PyTree:
+    if not value_sources:
         return tree
     leaves, treedef = jax.tree.flatten(tree)
-    return jax.tree.unflatten(treedef, [leaves[held_values.get(position, position)] for position in range(len(leaves))])
+    for position, source in value_sources.items():
+        leaves[position] = leaves[source]
+    return jax.tree.unflatten(treedef, leaves)
 
 
 def variables_of(trees: Sequence[PyTree]) -> list[list[Any]]:
-    """For trees of one structure. Empty if they hold no Variables."""
+    """Returns the NNX Variables of each of some trees of one structure, or `[]` if they hold none."""
     types = nnx.variable_types()
     return [outermost(tree, types) for tree in trees] if outermost(trees[0], types) else []
 
 
 def warn_if_untied(trees: Sequence[PyTree], variables: Sequence[Sequence[Any]], function: str) -> None:
-    """`variables` has those of each member. Under a trace the tie is kept by whatever made the members."""
+    """Warns if stacking loses a tie among the members' `variables`. Under a trace, whatever made them keeps it."""
     if not variables or arrays.is_tracing():
         return
     problem = _held_by_two(trees, variables)
@@ -98,8 +110,8 @@ def warn_if_untied(trees: Sequence[PyTree], variables: Sequence[Sequence[Any]], 
 
 def _held_by_two(trees: Sequence[PyTree], variables: Sequence[Sequence[Any]]) -> str | None:
     owners: dict[int, int] = {}
-    for member, own in enumerate(variables):
-        for variable in own:
+    for member, member_variables in enumerate(variables):
+        for variable in member_variables:
             owner = owners.setdefault(id(variable), member)
             if trees[owner] is not trees[member] and _is_concrete(variable):
                 first, second = (_paths(trees[i], variable)[0] for i in (owner, member))
@@ -108,18 +120,18 @@ def _held_by_two(trees: Sequence[PyTree], variables: Sequence[Sequence[Any]]) ->
 
 
 def _tied_in_only_some(trees: Sequence[PyTree], variables: Sequence[Sequence[Any]]) -> str | None:
-    for member, own in enumerate(variables):
-        first_at: dict[int, int] = {}
-        for place, variable in enumerate(own):
-            first = first_at.setdefault(id(variable), place)
-            # Members that repeat the first one's ties need no comparing with the rest.
-            if first == place or (member and variables[0][first] is variables[0][place]):
+    for member, member_variables in enumerate(variables):
+        first_positions: dict[int, int] = {}
+        for position, variable in enumerate(member_variables):
+            first = first_positions.setdefault(id(variable), position)
+            if first == position:
                 continue
-            other = next((i for i, row in enumerate(variables) if row[first] is not row[place]), None)
-            if other is not None and _is_concrete(variable):
-                return (
-                    f"{' is '.join(_paths(trees[member], variable)[:2])} in member {member}, but not in member {other}"
-                )
+            if member > 0 and variables[0][first] is variables[0][position]:
+                continue  # This tie was checked with the first member.
+            untied = next((i for i, row in enumerate(variables) if row[first] is not row[position]), None)
+            if untied is not None and _is_concrete(variable):
+                tie = " is ".join(_paths(trees[member], variable)[:2])
+                return f"{tie} in member {member}, but not in member {untied}"
     return None
 
 
@@ -128,5 +140,5 @@ def _is_concrete(variable: Any) -> bool:
 
 
 def _paths(tree: PyTree, variable: Any) -> list[str]:
-    found = jax.tree.leaves_with_path(tree, lambda node: node is variable)
-    return [f"`{jax.tree_util.keystr(keys)}`" if keys else "the root" for keys, node in found if node is variable]
+    nodes = jax.tree.leaves_with_path(tree, lambda node: node is variable)
+    return [f"`{jax.tree_util.keystr(keys)}`" if keys else "the root" for keys, node in nodes if node is variable]

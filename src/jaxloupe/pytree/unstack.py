@@ -20,9 +20,9 @@ from jaxloupe.pytree import device, host
 from jaxloupe.pytree.axes import existing_axis, integer_axis
 from jaxloupe.pytree.edges import Lengths
 from jaxloupe.pytree.leaves import LeafError, as_jax, describe, is_array, leaf_paths, refuse_foreign_array
-from jaxloupe.pytree.members import located, place
-from jaxloupe.pytree.placement import compiled, dividing, moved, placement_of
-from jaxloupe.pytree.ties import tying_like
+from jaxloupe.pytree.members import error_at_leaf, place
+from jaxloupe.pytree.placement import after_axis_change, fit_to_shape, jit_with_placement, placement_of
+from jaxloupe.pytree.ties import tie_restorer
 
 
 class Stacked:
@@ -33,7 +33,7 @@ class Stacked:
         self.leaves, treedef = jax.tree.flatten(tree)
         self._treedef: Any = treedef
         self.axes: dict[int, int] = {}
-        """By the position of each array among the leaves."""
+        """The members' axis in each array, by the array's position among the leaves."""
         self.length: int | None = None
         axis = integer_axis(axis)
         for position, leaf in enumerate(self.leaves):
@@ -43,7 +43,7 @@ class Stacked:
                     continue
                 self.axes[position] = existing_axis(axis, leaf.shape)
             except LeafError as error:
-                raise located(error, tree, position, function) from None
+                raise error_at_leaf(error, tree, position, function) from None
             if self.length not in (None, leaf.shape[axis]):
                 paths = leaf_paths(tree)
                 raise ValueError(
@@ -59,45 +59,46 @@ class Stacked:
         return self.length
 
     def map(self, fun: Callable[[Any, int], Any]) -> dict[int, Any]:
-        """`fun(array, axis)` for each array."""
+        """Returns `fun(array, axis)` for each array, by its position among the leaves."""
         results = {}
         for position, axis in self.axes.items():
             try:
                 results[position] = fun(self.leaves[position], axis)
             except LeafError as error:
-                raise located(error, self._tree, position, self._function) from None
+                raise error_at_leaf(error, self._tree, position, self._function) from None
         return results
 
-    def rebuilt(self, changed: dict[int, Any], index_rank: int | None) -> PyTree:
-        """With these arrays, which were indexed by an index of this rank, or by a slice if None."""
+    def with_arrays(self, changed: dict[int, Any], index_rank: int | None) -> PyTree:
+        """Returns the tree with other arrays, which were picked by an index of this rank, or by a slice if None."""
         tree = self._treedef.unflatten([changed.get(i, leaf) for i, leaf in enumerate(self.leaves)])
         if index_rank is not None:
             tree = frameworks.with_axes_named(
                 tree, lambda i: indexing(len(self.leaves[i].shape), self.axes[i], index_rank)
             )
-        return self._tied(tree)
+        return self._restore_ties(tree)
 
     @functools.cached_property
-    def _tied(self) -> Callable[[PyTree], PyTree]:
-        return tying_like(self._tree, [self.leaves])
+    def _restore_ties(self) -> Callable[[PyTree], PyTree]:
+        return tie_restorer(self._tree, [self.leaves])
 
     def members(self, count: int, lengths: Mapping[int, Lengths] | None = None) -> list[PyTree]:
-        """`lengths` has the members' own shapes, for the leaves that are padded."""
+        """Returns the `count` members. `lengths` has their shapes before padding, for the leaves that are padded."""
         if not count:
             return []
-        rows = self.map(_rows)
-        for position, own in (lengths or {}).items():
-            rows[position] = [
-                corner(row, tuple(shape)) for row, shape in zip(rows[position], own.tolist(), strict=True)
-            ]
-        treedef: Any = jax.tree.structure(self.rebuilt({i: row[0] for i, row in rows.items()}, 0))
+        rows = self.map(_unstack_leaf)
+        for position, shapes in (lengths or {}).items():
+            pairs = zip(rows[position], shapes.tolist(), strict=True)
+            rows[position] = [crop(row, tuple(shape)) for row, shape in pairs]
+        # Flax's axis names are a part of the structure, so they are updated once, on the first member.
+        first_member = self.with_arrays({position: row[0] for position, row in rows.items()}, 0)
+        treedef: Any = jax.tree.structure(first_member)
         columns = [rows.get(i) or itertools.repeat(leaf, count) for i, leaf in enumerate(self.leaves)]
         members = zip(*columns, strict=True) if columns else [()] * count
-        return [self._tied(treedef.unflatten(leaves)) for leaves in members]
+        return [self._restore_ties(treedef.unflatten(leaves)) for leaves in members]
 
 
 def tree_unstack(tree: PyTree, *, axis: int = 0) -> list[PyTree]:
-    """The inverse of `tree_stack`: one pytree for each position along `axis`.
+    """Returns one pytree for each position along `axis`. It is the inverse of `tree_stack`.
 
     Leaves that are not arrays go to every member as they are.
 
@@ -109,27 +110,30 @@ def tree_unstack(tree: PyTree, *, axis: int = 0) -> list[PyTree]:
     return stacked.members(stacked.required_length())
 
 
-def _rows(leaf: Any, axis: int) -> Sequence[Any]:
+def _unstack_leaf(leaf: Any, axis: int) -> Sequence[Any]:
     length = leaf.shape[axis]
     if isinstance(leaf, jax.ShapeDtypeStruct) or leaf.dtype == jax.dtypes.float0:
-        return [taken(leaf, 0, axis)] * length
+        return [take_leaf(leaf, 0, axis)] * length
     leaf = as_jax(leaf)
     if isinstance(leaf, jax.core.Tracer):
-        return device.unstack_traced(device.whole_along(leaf, axis), axis)
+        return device.unstack_traced(device.replicate_axis(leaf, axis), axis)
     placement = placement_of(leaf)
     if host.suits_host(leaf, length):
         rows = np.moveaxis(np.asarray(leaf), axis, 0)
-        each = list(rows) if rows.ndim > 1 else [rows[i, ...] for i in range(length)]
-        return arrays.from_host(each, leaf.weak_type, placement, copy=True)
+        # Iterating over a vector would give NumPy scalars, and not arrays.
+        row_list = list(rows) if rows.ndim > 1 else [rows[i, ...] for i in range(length)]
+        return arrays.from_host(row_list, leaf.weak_type, placement, copy=True)
     with arrays.outside_any_trace():
-        return device.unstack(device.whole_along(leaf, axis), axis, moved(placement, indexing(leaf.ndim, axis, 0)))
+        return device.unstack(
+            device.replicate_axis(leaf, axis), axis, after_axis_change(placement, indexing(leaf.ndim, axis, 0))
+        )
 
 
-def corner(leaf: Any, shape: tuple[int, ...]) -> Any:
-    """The first `shape` elements."""
+def crop(leaf: Any, shape: tuple[int, ...]) -> Any:
+    """Returns the leading corner of a leaf that has this shape."""
     if leaf.shape == shape:
         return leaf
-    placement = dividing(placement_of(leaf), shape)
+    placement = fit_to_shape(placement_of(leaf), shape)
     if isinstance(leaf, jax.ShapeDtypeStruct):
         return leaf.update(shape=shape, sharding=placement)
     if leaf.dtype == jax.dtypes.float0:
@@ -140,13 +144,13 @@ def corner(leaf: Any, shape: tuple[int, ...]) -> Any:
         values = np.array(np.asarray(leaf)[tuple(map(slice, shape))])
         return arrays.from_host([values], getattr(leaf, "weak_type", False), placement, copy=False)[0]
     with arrays.outside_any_trace():
-        return compiled(_sliced, placement, static_argnums=1)(leaf, shape)
+        return jit_with_placement(_sliced, placement, static_argnums=1)(leaf, shape)
 
 
 def _sliced(array: Any, shape: tuple[int, ...]) -> Any:
     for axis, size in enumerate(shape):
         if size < array.shape[axis]:
-            array = device.whole_along(array, axis)
+            array = device.replicate_axis(array, axis)
     return jax.lax.slice(array, (0,) * len(shape), shape)
 
 
@@ -169,7 +173,7 @@ def tree_take(tree: PyTree, index: int | slice | ArrayLike | Sequence[int], *, a
     stacked = Stacked(tree, axis, "tree_take")
     checked = _checked_index(index, stacked.required_length())
     rank = None if isinstance(checked, slice) else np.ndim(checked)
-    return stacked.rebuilt(stacked.map(lambda leaf, axis: taken(leaf, checked, axis)), rank)
+    return stacked.with_arrays(stacked.map(lambda leaf, axis: take_leaf(leaf, checked, axis)), rank)
 
 
 def _checked_index(index: Any, length: int) -> Any:
@@ -195,13 +199,14 @@ def _checked_index(index: Any, length: int) -> Any:
     return array.astype(np.int32)
 
 
-def taken(leaf: Any, index: Any, axis: int) -> Any:
+def take_leaf(leaf: Any, index: Any, axis: int) -> Any:
+    """Indexes a leaf along one axis, and keeps its placement. A concrete index must be in range."""
     if isinstance(index, slice):
         index_shape: tuple[int, ...] = (len(range(leaf.shape[axis])[index]),)
     else:
         index_shape = np.shape(index)
     shape = (*leaf.shape[:axis], *index_shape, *leaf.shape[axis + 1 :])
-    placement = moved(placement_of(leaf), indexing(len(leaf.shape), axis, len(index_shape)))
+    placement = after_axis_change(placement_of(leaf), indexing(len(leaf.shape), axis, len(index_shape)))
     if isinstance(leaf, jax.ShapeDtypeStruct):
         return jax.ShapeDtypeStruct(shape, leaf.dtype, sharding=placement, weak_type=leaf.weak_type)
     if leaf.dtype == jax.dtypes.float0:
@@ -209,16 +214,16 @@ def taken(leaf: Any, index: Any, axis: int) -> Any:
 
     leaf = as_jax(leaf)
     if isinstance(leaf, jax.core.Tracer) or isinstance(index, jax.core.Tracer):
-        is_one = isinstance(index, np.ndarray) and not index_shape
-        return _indexed(leaf, int(index) if is_one else index, axis)
+        is_single_index = isinstance(index, np.ndarray) and not index_shape
+        return _indexed(leaf, int(index) if is_single_index else index, axis)
     if isinstance(index, slice):
         index = np.arange(*index.indices(leaf.shape[axis]), dtype=np.int32)
     if host.suits_host(leaf, leaf.shape[axis]):
         taken = np.asarray(np.take(np.asarray(leaf), index, axis))
         return arrays.from_host([taken], leaf.weak_type, placement, copy=False)[0]
     with arrays.outside_any_trace(), jax.transfer_guard_host_to_device("allow"):
-        return compiled(_indexed, placement, static_argnums=2)(leaf, index, axis)
+        return jit_with_placement(_indexed, placement, static_argnums=2)(leaf, index, axis)
 
 
 def _indexed(array: Any, index: Any, axis: int) -> Any:
-    return device.whole_along(array, axis)[(slice(None),) * axis + (index,)]
+    return device.index_along(device.replicate_axis(array, axis), index, axis)

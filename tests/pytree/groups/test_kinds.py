@@ -19,7 +19,7 @@ from hypothesis import given, strategies as st
 
 import jaxloupe as jl
 from jaxloupe.pytree.groups import classes
-from jaxloupe.pytree.groups.broadcasting import broadcastable
+from jaxloupe.pytree.groups.broadcasting import group_broadcastable
 from jaxloupe.pytree.stack import broadcast_shape
 
 
@@ -144,13 +144,13 @@ class Config:
 def test_members_that_all_differ_are_not_compared_in_pairs(holder, label):
     labels = [label(i) for i in range(100)]
     members = [holder(jnp.ones(1), own) for own in labels * 2]
-    among, compared = classes.Structures._among, []
+    among, compared = classes.Structures._find_among, []
 
     def counted(self, numbers, *args):
         compared.extend(numbers)
         return among(self, numbers, *args)
 
-    with mock.patch.object(classes.Structures, "_among", counted):
+    with mock.patch.object(classes.Structures, "_find_among", counted):
         groups = jl.tree_group(members)
     assert [own.tolist() for own in groups.indices] == [[i, i + 100] for i in range(100)]
     assert len(compared) <= 5 * len(members)
@@ -166,4 +166,4 @@ def test_broadcasting_takes_the_first_kind_that_fits(shapes):
             kind.append(index)
         else:
             kinds.append([index])
-    assert broadcastable({own: [index] for index, own in enumerate(shapes)}) == kinds
+    assert group_broadcastable({own: [index] for index, own in enumerate(shapes)}) == kinds

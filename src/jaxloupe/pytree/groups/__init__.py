@@ -1,1 +1,1 @@
-"""A mixed list as one stack for each kind, with tied parameters, ragged members and reductions."""
+"""Stores a mixed list as one stack for each kind, with tied parameters, ragged members and reductions."""

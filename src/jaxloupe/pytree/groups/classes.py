@@ -1,4 +1,4 @@
-"""Numbering things so that equal ones get one number, in time that is linear however many differ."""
+"""Sorts things into equivalence classes, in linear time however many classes there are."""
 
 from __future__ import annotations
 
@@ -14,37 +14,38 @@ from jaxloupe.pytree.fixed import Fixed, digest
 
 Rows = Int[np.ndarray, " n"]
 
-_COMPARED_ONE_BY_ONE = 4
+_MAX_HASH_COLLISIONS = 4
 
 
 class Structures:
-    """The structures of trees, static fields included, even if those are arrays."""
+    """Numbers the structures of trees. Static fields count, even if they are arrays."""
 
     def __init__(self) -> None:
         self.examples: list[PyTree] = []
+        """The first tree of each structure."""
         self._treedefs: list[Any] = []
-        self._first: dict[int, list[int]] = {}
-        self._later: dict[int, list[int]] = {}
+        self._by_hash: dict[int, list[int]] = {}
+        self._by_digest: dict[int, list[int]] = {}
 
     def number(self, tree: PyTree, treedef: Any) -> int:
         # JAX's hash is fast but leaves out the static fields, so it serves only while few structures share it.
-        known = self._first.setdefault(hash(treedef), [])
-        found = self._among(known, tree, treedef)
-        if found is None and len(known) >= _COMPARED_ONE_BY_ONE:
-            known = self._later.setdefault(digest(treedef), [])
-            found = self._among(known, tree, treedef)
-        if found is None:
-            found = len(self.examples)
-            known.append(found)
+        candidates = self._by_hash.setdefault(hash(treedef), [])
+        number = self._find_among(candidates, tree, treedef)
+        if number is None and len(candidates) >= _MAX_HASH_COLLISIONS:
+            candidates = self._by_digest.setdefault(digest(treedef), [])
+            number = self._find_among(candidates, tree, treedef)
+        if number is None:
+            number = len(self.examples)
+            candidates.append(number)
             self.examples.append(tree)
             self._treedefs.append(treedef)
-        return found
+        return number
 
-    def _among(self, numbers: Sequence[int], tree: PyTree, treedef: Any) -> int | None:
-        for number in numbers:
+    def _find_among(self, candidates: Sequence[int], tree: PyTree, treedef: Any) -> int | None:
+        for number in candidates:
             try:
                 is_equal = treedef == self._treedefs[number]
-            except (ValueError, TypeError):
+            except (ValueError, TypeError):  # Static arrays make JAX's == raise.
                 is_equal = not any(differences(self.examples[number], tree, ("structure", "static")))
             if is_equal:
                 return number
@@ -52,7 +53,7 @@ class Structures:
 
 
 def value_key(value: Any) -> Hashable:
-    """Equal for values that can stand for each other."""
+    """Returns a dict key that is equal for interchangeable values, hashable or not."""
     if isinstance(value, jax.core.Tracer):
         return "tracer", id(value)
     is_array = isinstance(value, np.ndarray | jax.Array) and isinstance(value.dtype, np.dtype)
@@ -61,11 +62,12 @@ def value_key(value: Any) -> Hashable:
     return id(type(value)), Fixed(value)
 
 
-def parted(rows: Rows, keys: Int[np.ndarray, "all keys"]) -> list[Rows]:
-    """`rows` in sets that agree in their row of `keys`, in the order of their first rows."""
+def partition_rows(rows: Rows, keys: Int[np.ndarray, "all keys"]) -> list[Rows]:
+    """Splits `rows` into parts that agree in their row of `keys`. The parts are in the order of their first rows."""
     keys = keys[rows]
     if (keys == keys[0]).all():
         return [rows]
-    labels = np.unique(keys, axis=0, return_inverse=True)[1].ravel()
-    order = np.argsort(labels, kind="stable")
-    return sorted(np.split(rows[order], np.flatnonzero(np.diff(labels[order])) + 1), key=lambda part: part[0])
+    part_numbers = np.unique(keys, axis=0, return_inverse=True)[1].ravel()
+    order = np.argsort(part_numbers, kind="stable")
+    boundaries = np.flatnonzero(np.diff(part_numbers[order])) + 1
+    return sorted(np.split(rows[order], boundaries), key=lambda part: part[0])

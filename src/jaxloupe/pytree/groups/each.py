@@ -14,9 +14,9 @@ from jaxloupe.pytree.edges import Lengths
 from jaxloupe.pytree.groups.classes import Rows
 from jaxloupe.pytree.groups.inputs import Inputs
 from jaxloupe.pytree.groups.integers import Integers
-from jaxloupe.pytree.groups.sorter import Sorter, flattened
+from jaxloupe.pytree.groups.sorter import Sorter, flatten_members
 from jaxloupe.pytree.leaves import as_jax, is_array
-from jaxloupe.pytree.unstack import taken
+from jaxloupe.pytree.unstack import take_leaf
 
 
 class _Stack(NamedTuple):
@@ -26,6 +26,8 @@ class _Stack(NamedTuple):
 
 
 class SegmentTrees:
+    """The trees of `each=`, sorted into kinds and stacked as members are."""
+
     def __init__(self, each: Any, segments: Rows) -> None:
         """`segments` has the segment of each member."""
         is_rows = is_array(each) and bool(each.shape)
@@ -35,11 +37,19 @@ class SegmentTrees:
                 f" {type(each).__name__}. `tree_unstack` makes a list of a stacked tree."
             )
         self.count: int = each.shape[0] if is_rows else len(each)
-        for member in np.flatnonzero(segments >= self.count):
+        out_of_range = np.flatnonzero(segments >= self.count)
+        if len(out_of_range):
+            member = out_of_range[0]
             raise ValueError(f"each has {self.count} entries, but member {member} is in segment {segments[member]}.")
         self._segments = segments
-        self._stacks = [_Stack(np.arange(self.count), as_jax(each), {})] if is_rows else list(_stacked(list(each)))
-        self._shapes = [] if is_rows else [[np.shape(x) for x in jax.tree.leaves(tree) if is_array(x)] for tree in each]
+        self._shapes: list[list[tuple[int, ...]]] = []
+        """The shapes of each tree's arrays. It is empty if `each` is one array."""
+        if is_rows:
+            self._stacks = [_Stack(np.arange(self.count), as_jax(each), {})]
+        else:
+            self._stacks = list(_stack_by_kind(list(each)))
+            for tree in each:
+                self._shapes.append([np.shape(leaf) for leaf in jax.tree.leaves(tree) if is_array(leaf)])
 
     @property
     def is_ragged(self) -> bool:
@@ -48,22 +58,22 @@ class SegmentTrees:
     def paired_with(self, inputs: Inputs) -> Iterator[Inputs]:
         """Yields the members of one kind, each beside its segment's tree."""
         kind, segments = inputs.kind, self._segments[inputs.kind.positions]
-        member_leaves = len(jax.tree.leaves(inputs.stack))
+        member_leaf_count = len(jax.tree.leaves(inputs.stack))
         for stack in self._stacks:
             rows = np.flatnonzero(np.isin(segments, stack.segments))
             if not len(rows):
                 continue
             tree_rows = np.searchsorted(stack.segments, segments[rows])
             lengths = {position: shapes[rows] for position, shapes in kind.lengths.items()}
-            lengths |= {member_leaves + position: shapes[tree_rows] for position, shapes in stack.lengths.items()}
+            lengths |= {member_leaf_count + position: shapes[tree_rows] for position, shapes in stack.lengths.items()}
             part = dataclasses.replace(
                 kind, positions=kind.positions[rows], parameters=kind.parameters[rows], lengths=lengths
             )
-            members = inputs.stack if len(rows) == len(segments) else _taken(inputs.stack, rows)
-            pairs = members, _taken(stack.tree, tree_rows)
+            members = inputs.stack if len(rows) == len(segments) else _take_rows(inputs.stack, rows)
+            pairs = members, _take_rows(stack.tree, tree_rows)
             yield inputs.paired(part, pairs, segments[rows])
 
-    def widest(self, shapes: Mapping[int, tuple[int, ...]]) -> list[tuple[int, ...]]:
+    def shapes_for_all_segments(self, shapes: Mapping[int, tuple[int, ...]]) -> list[tuple[int, ...]]:
         """Returns the shapes that a result would have for all the segments, if it is shaped like one of their arrays.
 
         `shapes` has its shape for the segments that have members. The longest histogram may have none.
@@ -75,16 +85,16 @@ class SegmentTrees:
         return []
 
 
-def _stacked(trees: list[PyTree]) -> Iterator[_Stack]:
-    sorter, flat = Sorter(broadcast=False, pad=True), flattened(trees)
-    for segments in sorter.kinds(flat, [None] * len(flat)):
-        yield _Stack(np.array(segments), *sorter.stacked(flat, segments, "Groups.reduce, stacking `each`,"))
+def _stack_by_kind(trees: list[PyTree]) -> Iterator[_Stack]:
+    sorter, flat = Sorter(broadcast=False, pad=True), flatten_members(trees)
+    for segments in sorter.sort_into_kinds(flat, [None] * len(flat)):
+        yield _Stack(np.array(segments), *sorter.stack_kind(flat, segments, "Groups.reduce, stacking `each`,"))
 
 
-def _taken(stack: PyTree, rows: Rows) -> PyTree:
+def _take_rows(stack: PyTree, rows: Rows) -> PyTree:
     def take(leaf: Any) -> Any:
         if type(leaf) is Integers:
             return Integers(tuple(leaf.values[row] for row in rows))
-        return taken(leaf, rows.astype(np.int32), 0) if is_array(leaf) else leaf
+        return take_leaf(leaf, rows.astype(np.int32), 0) if is_array(leaf) else leaf
 
     return jax.tree.map(take, stack)

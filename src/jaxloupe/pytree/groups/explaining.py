@@ -1,4 +1,4 @@
-"""`Groups.explain`."""
+"""`Groups.explain`: finds each kind's nearest neighbour, and says how the two differ."""
 
 from __future__ import annotations
 
@@ -23,40 +23,52 @@ from jaxloupe.pytree.leaves import is_data, type_of
 from jaxloupe.pytree.members import ignore_names, place, pytree_hint
 from jaxloupe.pytree.skeleton import Placeholder, Slot
 
-# Each kind is compared with this many of the first, and of those that sort beside it. So all pairs, if there are few.
+# Each kind is compared with this many of the first kinds and of its neighbours in sorted order, not with all.
 _CANDIDATES = 24
-_SHOWN = 3
+_MAX_DIFFERENCES_SHOWN = 3
+# A node's class counts as this many features, so that kinds of different classes are far apart.
+_CLASS_WEIGHT = 4
 
 
 @dataclasses.dataclass(frozen=True)
 class Distinction:
+    """A row of `Groups.explain`."""
+
     kind: int
     members: int
     differs: str
 
 
-def explained(grouping: Grouping, stacks: Sequence[PyTree]) -> Table[Distinction]:
-    typical = [_typical(grouping, kind, stack) for kind, stack in zip(grouping.kinds, stacks, strict=True)]
-    rows, labels, has_settings = [], [], False
-    for number, nearest in enumerate(_nearest([frozenset(_features(member, "")) for member in typical])):
-        found = list(differences(typical[number], typical[nearest], ("structure", "static", "shape", "dtype", "value")))
-        texts = [_in_words(row, grouping.pad) for row in found[:_SHOWN]]
-        texts += [f"and {len(found) - _SHOWN} more"] * (len(found) > _SHOWN)
-        differs = f"from kind {nearest}: {'; '.join(texts) or 'a static field'}" if nearest != number else ""
-        rows.append(Distinction(number, len(grouping.kinds[number].positions), differs))
-        paths = {row.path for row in found if row.kind in ("static", "value", "structure")}
-        settings = {*_settings(typical[number], ""), *_settings(typical[nearest], "")} if paths else set()
-        has_settings = has_settings or not paths.isdisjoint(settings)
-        labels += [row.path for row in found if row.kind in ("static", "value") and row.path not in settings]
-    names = ignore_names(labels)
-    opaque = next(filter(None, map(pytree_hint, jax.tree.leaves(stacks))), "") if len(rows) > 1 else ""
-    hint = f"If these are only labels, pass `ignore={names}`." if names else ""
-    if has_settings:  # With `ignore=`, every member would get the first one's bounds.
-        hint = "If these are the bounds or flags of parameters, pass those as `shared=`. Each then keeps its own."
-    return Table(Distinction, rows, note=(hint + opaque).strip())
+def explain_kinds(grouping: Grouping, stacks: Sequence[PyTree]) -> Table[Distinction]:
+    typical = [_typical_member(grouping, kind, stack) for kind, stack in zip(grouping.kinds, stacks, strict=True)]
+    nearest_kinds = _nearest([frozenset(_features(member, "")) for member in typical])
+    rows, label_paths = [], []
+    differs_in_settings = False
+    for number, nearest in enumerate(nearest_kinds):
+        member, neighbour = typical[number], typical[nearest]
+        contrasts = list(differences(member, neighbour, ("structure", "static", "shape", "dtype", "value")))
+        text = f"from kind {nearest}: {_summary(contrasts, grouping.pad)}" if nearest != number else ""
+        rows.append(Distinction(number, len(grouping.kinds[number].positions), text))
+
+        contrasts = [row for row in contrasts if row.kind in ("static", "value", "structure")]
+        settings = {*_setting_paths(member, ""), *_setting_paths(neighbour, "")} if contrasts else set()
+        for row in contrasts:
+            if row.path in settings:
+                differs_in_settings = True
+            elif row.kind != "structure":
+                label_paths.append(row.path)
+
+    note = ""
+    if differs_in_settings:  # With `ignore=`, every member would get the first one's bounds.
+        note = "If these are the bounds or flags of parameters, pass those as `shared=`. Each then keeps its own."
+    elif ignore_names(label_paths):
+        note = f"If these are only labels, pass `ignore={ignore_names(label_paths)}`."
+    if len(rows) > 1:
+        note += next(filter(None, map(pytree_hint, jax.tree.leaves(stacks))), "")
+    return Table(Distinction, rows, note=note.strip())
 
 
-def _settings(node: Any, path: str) -> Iterator[str]:
+def _setting_paths(node: Any, path: str) -> Iterator[str]:
     """Yields the paths of the fields that are no labels: numbers, bools and None, and a Variable's objects."""
     if node is None or is_leaf(node) or isinstance(node, Placeholder):
         return
@@ -67,19 +79,19 @@ def _settings(node: Any, path: str) -> Iterator[str]:
         if is_setting and step not in (".name", "['name']"):
             yield path + step
     for key, child in children:
-        yield from _settings(child, f"{path}{key}")
+        yield from _setting_paths(child, f"{path}{key}")
 
 
-def _typical(grouping: Grouping, kind: Kind, stack: PyTree) -> PyTree:
-    """A member, without whatever may differ within a kind."""
+def _typical_member(grouping: Grouping, kind: Kind, stack: PyTree) -> PyTree:
+    """Returns an abstract member of a kind, without whatever may differ within it."""
 
     def abstract(shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((1,) * len(shape) if grouping.pad and 0 not in shape else shape, dtype)
 
     def visit(node: Any) -> Any:
         if isinstance(node, Slot):
-            parameter = grouping.parameters.held[kind.parameters[0, node.number]]
-            return parameter.blank(abstract(own.shape, own.dtype) for own in parameter.types)
+            parameter = grouping.parameters.slot_entries[kind.parameters[0, node.number]]
+            return parameter.build_without_metadata(abstract(value.shape, value.dtype) for value in parameter.types)
         if node is None or not is_leaf(node):
             return with_children(node, visit)
         if type(node) is Integers:
@@ -92,38 +104,61 @@ def _typical(grouping: Grouping, kind: Kind, stack: PyTree) -> PyTree:
 
 
 def _features(node: Any, path: str) -> Iterator[int]:
+    """Yields a hash for each fact about a member. The distance of two members is the number that only one has."""
     if is_leaf(node):
-        yield from (
-            hash((path, digest(own))) for own in ((node.shape, node.dtype) if hasattr(node, "dtype") else [node])
-        )
+        facts = (node.shape, node.dtype) if hasattr(node, "dtype") else (node,)
+        for fact in facts:
+            yield hash((path, digest(fact)))
         return
     children, static = one_level(node)
-    yield from (hash((path, type(node), copy)) for copy in range(4))  # Another class is far away.
-    for number, part in enumerate(_parts(static)):
+    for copy in range(_CLASS_WEIGHT):
+        yield hash((path, type(node), copy))
+    for number, part in enumerate(_flatten_tuples(static)):
         yield hash((path, number, digest(part)))
     for key, child in children:
         yield from _features(child, f"{path}{key}")
 
 
-def _parts(static: Any) -> Iterator[Any]:
-    """So that each static field counts by itself."""
-    yield from itertools.chain.from_iterable(map(_parts, static)) if type(static) is tuple else [static]
+def _flatten_tuples(static: Any) -> Iterator[Any]:
+    if type(static) is tuple:
+        for part in static:
+            yield from _flatten_tuples(part)
+    else:
+        yield static
 
 
 def _nearest(features: Sequence[frozenset[int]]) -> list[int]:
+    """Returns for each kind the number of the most similar one among its candidates, or its own if it is alone."""
     counts = Counter(itertools.chain.from_iterable(features))
-    order = sorted(range(len(features)), key=lambda i: sorted((-counts[own], own) for own in features[i]))
-    nearest = [0] * len(features)
-    for rank, number in enumerate(order):
-        others = {*range(min(_CANDIDATES, len(order))), *order[max(0, rank - _CANDIDATES) : rank + _CANDIDATES]} - {
-            number
-        }
-        nearest[number] = min(others, key=lambda i, own=features[number]: (len(own ^ features[i]), i), default=number)  # type: ignore[misc]
+
+    def commonest_first(kind: int) -> list[tuple[int, int]]:
+        return sorted((-counts[feature], feature) for feature in features[kind])
+
+    # This order puts kinds side by side if they differ only in rare features.
+    order = sorted(range(len(features)), key=commonest_first)
+    first_kinds = range(min(_CANDIDATES, len(order)))
+    nearest = list(range(len(features)))
+    for rank, kind in enumerate(order):
+        neighbours = order[max(0, rank - _CANDIDATES) : rank + _CANDIDATES]
+        candidates = {*first_kinds, *neighbours} - {kind}
+        if candidates:
+            _, nearest[kind] = min((len(features[kind] ^ features[other]), other) for other in candidates)
     return nearest
+
+
+def _summary(contrasts: Sequence[Difference], pad: bool) -> str:
+    texts = [_in_words(row, pad) for row in contrasts[:_MAX_DIFFERENCES_SHOWN]]
+    if len(contrasts) > len(texts):
+        texts.append(f"and {len(contrasts) - len(texts)} more")
+    return "; ".join(texts) or "a static field"
 
 
 def _in_words(row: Difference, pad: bool) -> str:
     if row.kind == "shape" and pad and "0" not in row.left + row.right:
+        # With padding, every axis of a typical member has the length 1.
         return f"the number of axes of {place(row.path)} is {row.left.count('1')}, not {row.right.count('1')}"
-    subject = f"the {row.kind} of {place(row.path)}" if row.kind in ("shape", "dtype") else place(row.path)
-    return f"{subject if row.path or row.kind in ('shape', 'dtype') else 'it'} is {row.left}, not {row.right}"
+    if row.kind in ("shape", "dtype"):
+        subject = f"the {row.kind} of {place(row.path)}"
+    else:
+        subject = place(row.path) if row.path else "it"
+    return f"{subject} is {row.left}, not {row.right}"

@@ -1,8 +1,9 @@
-"""`Groups`, whose methods delegate."""
+"""`Groups`, the public class. The other files of this folder do the work of its methods."""
 
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import operator
 import warnings
 import weakref
@@ -23,25 +24,31 @@ from jaxloupe.pytree.fixed import fixed, unfixed
 from jaxloupe.pytree.groups import per_parameter, results
 from jaxloupe.pytree.groups.batches import batches_of
 from jaxloupe.pytree.groups.each import SegmentTrees
-from jaxloupe.pytree.groups.explaining import Distinction, explained
+from jaxloupe.pytree.groups.explaining import Distinction, explain_kinds
 from jaxloupe.pytree.groups.inputs import Inputs
 from jaxloupe.pytree.groups.integers import with_integers_of_row
 from jaxloupe.pytree.groups.kinds import Grouping
 from jaxloupe.pytree.groups.live import LiveParameters
 from jaxloupe.pytree.groups.names import NO_PARAMETERS_HINT
 from jaxloupe.pytree.groups.parameters import Parameters, Vector
-from jaxloupe.pytree.groups.reducing import reduced
+from jaxloupe.pytree.groups.reducing import reduce_batches
 from jaxloupe.pytree.groups.replacing import stored_form
 from jaxloupe.pytree.groups.segments import checked_segments
 from jaxloupe.pytree.groups.titles import class_names, titles_of
 from jaxloupe.pytree.groups.tracing import MemberCall
 from jaxloupe.pytree.groups.untied import warn_if_read_directly
 from jaxloupe.pytree.leaves import as_jax, is_array
-from jaxloupe.pytree.members import listed
-from jaxloupe.pytree.skeleton import fleshed_out
+from jaxloupe.pytree.members import member_list
+from jaxloupe.pytree.skeleton import fill_skeleton
 from jaxloupe.pytree.unstack import Stacked
 
 _MAX_KINDS_SHOWN = 8
+
+_tracers_in_stacks: weakref.WeakValueDictionary[tuple[int, ...], Any] = weakref.WeakValueDictionary()
+"""The tracers that `stacks` returned, by (id of the vector, stack, leaf, id of the tracer).
+
+`replace` cannot compare the values of tracers, so this is how it knows that a parameter is unchanged.
+"""
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -57,7 +64,10 @@ class Groups:
     def __init__(
         self, skeletons: tuple[PyTree, ...], vector: Vector | None, grouping: Grouping, originals: Sequence[Any] = ()
     ) -> None:
-        self._skeletons, self._vector, self._last_grouping = skeletons, vector, grouping
+        self._skeletons = skeletons
+        self._vector = vector
+        self._last_grouping = grouping
+        # What `shared` returns: the user's own parameters while they are current, and copies after that.
         self._originals = LiveParameters(originals) if originals else None
         self._copies: LiveParameters | None = None
         self._values: list[Array] | None = None
@@ -66,11 +76,11 @@ class Groups:
     def stacks(self) -> tuple[PyTree, ...]:
         """One stacked pytree for each kind, in the order the kinds first appear. Editing them changes nothing
         here until they are given to `replace`. A shared parameter is repeated for each member that holds it."""
-        stacks = tuple(inputs.whole() for inputs in self._inputs())
+        stacks = tuple(inputs.full_stack() for inputs in self._inputs())
         for number, stack in enumerate(stacks):
             for position, leaf in enumerate(jax.tree.leaves(stack)):
                 if isinstance(leaf, jax.core.Tracer):
-                    _LENT[id(self._vector), number, position, id(leaf)] = leaf
+                    _tracers_in_stacks[id(self._vector), number, position, id(leaf)] = leaf
         return stacks
 
     @property
@@ -91,7 +101,7 @@ class Groups:
             if live is not None and live.are_current():
                 return live.nodes
         nodes = tuple(parameters.nodes(self.vector))
-        if not _holds_tracers(nodes):
+        if not _holds_tracers(nodes):  # A tracer must not outlive its trace.
             self._copies = LiveParameters(nodes)
         return nodes
 
@@ -118,11 +128,11 @@ class Groups:
         names, values = self._grouping.names, self._values
         if values is None:
             values = list(names.by_name(self._parameters.nodes(self.vector)).values())
-            self._values = None if _holds_tracers(values) else values
+            self._values = None if _holds_tracers(values) else values  # A tracer must not outlive its trace.
         return dict(zip(names.spans, values, strict=True))
 
     def with_vector(self, vector: ArrayLike | Sequence[float]) -> Groups:
-        """The same groups with their shared parameters at other values. `vector` may be traced."""
+        """Returns the same groups with their shared parameters at other values. `vector` may be traced."""
         current = self.vector
         given = as_jax(vector) if is_array(vector) else jnp.asarray(vector)
         if given.shape != current.shape:
@@ -134,7 +144,7 @@ class Groups:
         return Groups(self._skeletons, converted, self._grouping)
 
     def with_values(self, values: Mapping[str, Any] | Sequence[Any]) -> Groups:
-        """The same groups with some parameters at other values, which may be traced.
+        """Returns the same groups with some parameters at other values, which may be traced.
 
         Args:
             values: New values by the names that `values` or `labels` has. The other parameters keep theirs, and one
@@ -155,32 +165,35 @@ class Groups:
         return self.with_vector(names.updated(self.vector, by_name))
 
     def replace(self, stacks: Iterable[PyTree]) -> Groups:
-        """The same grouping with other stacks, which must be as many and as long.
+        """Returns the same grouping with other stacks, which must be as many and as long.
 
         A stack that has shared parameters, padding or ignored fields must keep its structure, and those
         parameters and fields must stay as they are. `with_vector` changes parameters.
         """
-        new, kinds = listed(stacks, "Groups.replace"), self._inputs()
-        if len(new) != len(kinds):
-            raise ValueError(f"Groups.replace needs {len(kinds)} stacks, one a kind, but got {len(new)}.")
-        lent = {key[1:] for key in list(_LENT) if key[0] == id(self._vector)}
-        stored = tuple(stored_form(stack, kinds[number], number, lent) for number, stack in enumerate(new))
+        stacks, kinds = member_list(stacks, "Groups.replace"), self._inputs()
+        if len(stacks) != len(kinds):
+            raise ValueError(f"Groups.replace needs {len(kinds)} stacks, one a kind, but got {len(stacks)}.")
+        our_tracers = {key[1:] for key in list(_tracers_in_stacks) if key[0] == id(self._vector)}
+        stored = tuple(stored_form(stack, kinds[number], number, our_tracers) for number, stack in enumerate(stacks))
         return Groups(fixed(stored), self._vector, self._grouping)
 
     def ungroup(self) -> list[PyTree]:
-        """The members as a list, in their original order, with their own lengths and ignored fields. They share
-        new copies of their parameters as they shared the old ones."""
+        """Returns the members as a list, in their original order, with their own lengths and ignored fields.
+
+        They share new copies of their parameters as they shared the old ones.
+        """
         members: list[PyTree] = [None] * self._grouping.count
-        held = self._parameters.with_held_values(self._copies_of_shared())
+        slot_contents = self._parameters.slot_contents(self._copies_of_shared())
         for kind, stack in zip(self._grouping.kinds, unfixed(self._skeletons), strict=True):
-            found = Stacked(stack, 0, "Groups.ungroup").members(len(kind.positions), kind.lengths)
+            skeletons = Stacked(stack, 0, "Groups.ungroup").members(len(kind.positions), kind.lengths)
             for row, position in enumerate(kind.positions.tolist()):
-                member = with_integers_of_row(found[row], row)
-                members[position] = fleshed_out(member, [held[i] for i in kind.parameters[row]], kind.labels[row])
+                skeleton = with_integers_of_row(skeletons[row], row)
+                parameters = [slot_contents[number] for number in kind.parameters[row]]
+                members[position] = fill_skeleton(skeleton, parameters, kind.ignored_values[row])
         return members
 
     def map(self, fn: Callable[..., PyTree], /, *shared: Any, batch_size: int | None = None) -> PyTree:
-        """`fn(member, *shared)` for every member, stacked in the original order, by one `vmap` for each kind.
+        """Returns `fn(member, *shared)` for every member, stacked in the original order. Each kind is one `vmap`.
 
         A member holds its parameters as it did in the list. If `fn` branches on a Python int or on metadata that
         differs among them, such as a name, it is traced again for each value, and members whose programs agree still
@@ -201,10 +214,10 @@ class Groups:
         call = MemberCall(fn, shared, "Groups.map")
         batches = batches_of(self._inputs(), call)
         warn_if_read_directly(self._last_grouping, batches)
-        return results.mapped(batches, self._vector, call, pad=self._grouping.pad, batch_size=batch_size)
+        return results.map_batches(batches, self._vector, call, pad=self._grouping.pad, batch_size=batch_size)
 
     def map_shared(self, fn: Callable[..., PyTree], /, *args: Any) -> PyTree:
-        """`fn(parameter, *args)` for every parameter, batched as in `map`, and laid out as `vector` is.
+        """Returns `fn(parameter, *args)` for every parameter, batched as in `map`, and laid out as `vector` is.
 
         Args:
             fn: Gives a number for each element of the parameter, or one number, which then stands for each of them.
@@ -225,7 +238,9 @@ class Groups:
         call = MemberCall(fn, args, "Groups.map_shared", lambda i: f"the parameter {grouping.names.parameters[i]!r}")
         batches = per_parameter.batches_for(parameters, self._vector, call)
         warn_if_read_directly(grouping, batches)
-        return per_parameter.laid_out(batches, parameters, self._vector, call) if batches else self._vector
+        if not batches:
+            return self._vector
+        return per_parameter.run_in_vector_order(batches, parameters, self._vector, call)
 
     def reduce(
         self,
@@ -263,17 +278,20 @@ class Groups:
             ([5.0, 0.0, 4.0], [6.0, 1.0, 4.0])
         """
         _check_batch_size(batch_size)
-        segments, kinds = checked_segments(by, self._grouping.count), self._inputs()
-        trees = None if each is None else SegmentTrees(each, segments)
-        if trees is not None:
-            kinds = [pairs for inputs in kinds for pairs in trees.paired_with(inputs)]
+        segments = checked_segments(by, self._grouping.count)
+        kinds, trees = self._inputs(), None
+        if each is not None:
+            trees = SegmentTrees(each, segments)
+            kinds = list(itertools.chain.from_iterable(map(trees.paired_with, kinds)))
         call = MemberCall(fn, args, "Groups.reduce")
         batches = batches_of(kinds, call)
         warn_if_read_directly(self._last_grouping, batches, each)
-        return reduced(batches, self._vector, call, segments, how, trees, pad=self._grouping.pad, batch_size=batch_size)
+        return reduce_batches(
+            batches, self._vector, call, segments, how, trees, pad=self._grouping.pad, batch_size=batch_size
+        )
 
     def explain(self) -> Table[Distinction]:
-        """What sets each kind apart from the one that is most like it.
+        """Returns a table of what sets each kind apart from the one that is most like it.
 
         Each row has `kind` (its place in `stacks`), `members` (how many it has) and `differs`.
 
@@ -283,13 +301,14 @@ class Groups:
                0        2  from kind 1: the shape of the root is (2,), not (3,)
                1        1  from kind 0: the shape of the root is (3,), not (2,)
         """
-        return explained(self._grouping, unfixed(self._skeletons))
+        return explain_kinds(self._grouping, unfixed(self._skeletons))
 
     @property
     def _grouping(self) -> Grouping:
-        """With any change that was made to the metadata of `shared`."""
+        """The grouping, after taking up any change that the user made to the metadata of `shared`."""
         for live in (self._copies, self._originals):
-            if live is not None and (changed := live.changed_metadata()):
+            changed = None if live is None else live.changed_metadata()
+            if live is not None and changed:
                 self._take_metadata(live, changed)
         return self._last_grouping
 
@@ -314,17 +333,20 @@ class Groups:
                 f"These groups have a vector of the shape {shape}, and not {(parameters.size,)}. If they are a stack"
                 " of several, as `vmap` returns, use them under `vmap` or take one with `tree_take`."
             )
-        return parameters.held_in(self._vector)
+        return parameters.with_dtype_of(self._vector)
 
     def _copies_of_shared(self) -> list[Any]:
-        """They hold the very arrays of `shared`, so that members which hold those can be grouped with it again."""
+        """Returns new parameters with the very arrays of `shared`, so that their members can be grouped with it."""
         if self._vector is None:
             return []
         parameters = self._parameters
-        values = [each.values_of(node) for each, node in zip(parameters.each, self.shared, strict=True)]
-        if not all(isinstance(value, jax.Array) for arrays in values for value in arrays):
-            return parameters.nodes(self._vector)  # A NumPy array may have been written to.
-        return [each.node(arrays) for each, arrays in zip(parameters.each, values, strict=True)]
+        copies = []
+        for parameter, node in zip(parameters.entries, self.shared, strict=True):
+            values = parameter.values_of(node)
+            if not all(isinstance(value, jax.Array) for value in values):
+                return parameters.nodes(self._vector)  # A NumPy array may have been written to.
+            copies.append(parameter.build(values))
+        return copies
 
     def _inputs(self) -> list[Inputs]:
         grouping, parameters, stacks = self._grouping, self._parameters, unfixed(self._skeletons)
@@ -333,18 +355,23 @@ class Groups:
 
     def tree_flatten(self) -> tuple[list[Any], Grouping]:
         grouping = self._grouping
-        return [self._skeletons, self._vector] if grouping.parameters.each else [self._skeletons], grouping
+        if not grouping.parameters.entries:
+            return [self._skeletons], grouping
+        return [self._skeletons, self._vector], grouping
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Grouping]:
         children, grouping = self.tree_flatten()
-        if grouping.parameters.has_variables and (search := nnx.running_search()):
+        search = nnx.running_search() if grouping.parameters.has_variables else None
+        if search:
+            function, stacklevel = search
             warnings.warn(
-                f"{search[0]} finds none of the parameters of a Groups, which keeps them as one vector. Apply it to"
+                f"{function} finds none of the parameters of a Groups, which keeps them as one vector. Apply it to"
                 " `groups.shared`, as in `groups.with_values(evm.transform.wrap(groups.shared))`.",
                 UntiedWarning,
-                stacklevel=search[1],
+                stacklevel=stacklevel,
             )
-        return list(zip(map(jax.tree_util.GetAttrKey, ("stacks", "vector")), children, strict=False)), grouping
+        keys = jax.tree_util.GetAttrKey("stacks"), jax.tree_util.GetAttrKey("vector")
+        return list(zip(keys, children, strict=False)), grouping
 
     @classmethod
     def tree_unflatten(cls, grouping: Grouping, children: Sequence[Any]) -> Groups:
@@ -355,15 +382,11 @@ class Groups:
 
     def __repr__(self) -> str:
         grouping, stacks = self._grouping, unfixed(self._skeletons)
-        count = len(grouping.parameters.each)
+        count = len(grouping.parameters.entries)
         names = titles_of(grouping, stacks) if count else class_names(grouping, stacks)
         kinds = [f"{len(kind.positions)} × {name}" for kind, name in zip(grouping.kinds, names, strict=True)]
         shared = f"; {count} shared" if count else ""
         return f"<Groups: {first_few(kinds, _MAX_KINDS_SHOWN)}{shared}>"
-
-
-_LENT: weakref.WeakValueDictionary[tuple[int, ...], Any] = weakref.WeakValueDictionary()
-"""The tracers that `stacks` gave out, by their vector and place. `replace` cannot compare their values."""
 
 
 def _check_batch_size(batch_size: int | None) -> None:
@@ -372,5 +395,4 @@ def _check_batch_size(batch_size: int | None) -> None:
 
 
 def _holds_tracers(tree: PyTree) -> bool:
-    """Then it must not be kept, since tracers must not outlive their trace."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))

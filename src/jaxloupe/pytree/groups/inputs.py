@@ -1,4 +1,4 @@
-"""The arrays that the members of one kind hold, and members made again from them."""
+"""The inputs of a function that is mapped over one kind, and the member that is built from them to trace it."""
 
 from __future__ import annotations
 
@@ -14,25 +14,27 @@ from jaxloupe import frameworks
 from jaxloupe._compat import arrays
 from jaxloupe.frameworks import nnx
 from jaxloupe.pytree import device
-from jaxloupe.pytree.edges import Lengths, with_edges
+from jaxloupe.pytree.edges import Lengths, pad_with_edges
 from jaxloupe.pytree.fields import is_leaf, with_fields
 from jaxloupe.pytree.groups import metadata
-from jaxloupe.pytree.groups.classes import Rows, parted
+from jaxloupe.pytree.groups.classes import Rows, partition_rows
 from jaxloupe.pytree.groups.integers import Integers, with_integer_arrays
 from jaxloupe.pytree.groups.kinds import Kind
 from jaxloupe.pytree.groups.marks import RowOwners
-from jaxloupe.pytree.groups.parameters import Parameters, Vector, gathered
-from jaxloupe.pytree.groups.varying import Varying, Watch
+from jaxloupe.pytree.groups.parameters import Parameters, Vector, gather_values
+from jaxloupe.pytree.groups.varying import MetadataWatch, Varying
 from jaxloupe.pytree.leaves import as_jax, is_array, is_data, leaf_paths, type_of
-from jaxloupe.pytree.skeleton import Slot, fleshed_out
-from jaxloupe.pytree.stack import repeated, tree_stack
-from jaxloupe.pytree.unstack import corner, taken
+from jaxloupe.pytree.skeleton import Slot, fill_skeleton
+from jaxloupe.pytree.stack import repeat_ignored_field, tree_stack
+from jaxloupe.pytree.unstack import crop, take_leaf
 
 # Up to this many objects in one field are told apart by tracing for each, which also serves a test by `is`.
 _FEW_OBJECTS = 8
 
 
 class StackLeaf(NamedTuple):
+    """A leaf of the stored stack."""
+
     position: int
 
 
@@ -51,30 +53,41 @@ class Field(NamedTuple):
 
 
 class FieldLeaf(NamedTuple):
+    """A traceable leaf of a parameter's metadata, such as a bound."""
+
     field: Field
     position: int
 
 
 InputSource = StackLeaf | ParameterValue | FieldLeaf
+"""Where an input of the traced program comes from."""
 Detail = Field | StackLeaf
 """What Python code may need to know of each member: a parameter's metadata, or a Python int."""
 
 
 class Inputs:
+    """One kind with its arrays: where each input comes from, its type, and how the members differ."""
+
     def __init__(self, kind: Kind, stack: PyTree, parameters: Parameters, vector: Vector | None, title: str) -> None:
-        self.kind, self.stack, self.parameters, self.vector, self.title = kind, stack, parameters, vector, title
+        self.kind = kind
+        self.stack = stack
+        self.parameters = parameters
+        self.vector = vector
+        self.title = title
         self.whole_kind = kind
+        """It differs from `kind` only where `each=` has split the kind."""
         self.segments: Rows | None = None
-        """If there are any, `stack` is a pair: of the members, and of the tree that `each=` has for their segments."""
+        """Each row's segment, with `each=`. `stack` is then a pair: the members, and their segments' trees."""
+        self.rows: Rows = np.arange(len(kind.positions))
         self._leaves, treedef = jax.tree.flatten(stack)
         self._treedef: Any = treedef
-        self.rows: Rows = np.arange(len(kind.positions))
-        self._first = [parameters.held[number] for number in kind.parameters[0]]
-        self.values = [
-            ParameterValue(slot, i) for slot, first in enumerate(self._first) for i in range(len(first.types))
-        ]
-        self.arrays: list[InputSource] = [StackLeaf(i) for i, leaf in enumerate(self._leaves) if is_array(leaf)]
-        self.arrays += self.values
+        self._first_parameters = [parameters.slot_entries[number] for number in kind.parameters[0]]
+
+        self.parameter_values: list[ParameterValue] = []
+        for slot, parameter in enumerate(self._first_parameters):
+            self.parameter_values += [ParameterValue(slot, i) for i in range(len(parameter.types))]
+        self.array_sources: list[InputSource] = [StackLeaf(i) for i, leaf in enumerate(self._leaves) if is_array(leaf)]
+        self.array_sources += self.parameter_values
         self.integers = {StackLeaf(i): leaf.values for i, leaf in enumerate(self._leaves) if type(leaf) is Integers}
 
     def paired(self, part: Kind, pairs: PyTree, segments: Rows) -> Inputs:
@@ -87,58 +100,64 @@ class Inputs:
     def ragged(self) -> dict[InputSource, Lengths]:
         """The members' shapes, for the arrays in which they differ."""
         shapes: dict[InputSource, Lengths] = {StackLeaf(i): lengths for i, lengths in self.kind.lengths.items()}
-        shapes |= {value: self.parameters.lengths(self._held(value), value.number) for value in self.values}
-        return {source: lengths for source, lengths in shapes.items() if (lengths != self._longest[source].shape).any()}
+        for value in self.parameter_values:
+            shapes[value] = self.parameters.lengths(self._slot_numbers(value), value.number)
+        longest = self._longest_types
+        return {source: lengths for source, lengths in shapes.items() if (lengths != longest[source].shape).any()}
 
-    def by_lengths(self, rows: Rows) -> list[Rows]:
-        return parted(rows, np.concatenate(list(self.ragged.values()), axis=1)) if self.ragged else [rows]
+    def partition_by_lengths(self, rows: Rows) -> list[Rows]:
+        return partition_rows(rows, np.concatenate(list(self.ragged.values()), axis=1)) if self.ragged else [rows]
 
     @functools.cached_property
-    def codes(self) -> dict[Detail, Rows]:
-        """For each detail that differs: a number for each row, equal where the detail is."""
-        found: dict[Detail, Rows] = {}
+    def detail_codes(self) -> dict[Detail, Rows]:
+        """For each detail that differs among the members, a code for each row that is equal where the detail is."""
+        all_codes: dict[Detail, Rows] = {}
         for slot, numbers in enumerate(self.kind.parameters.T):
-            for name in self.parameters.names(numbers):
-                found[Field(slot, name)] = self.parameters.codes(name)[numbers]
+            for name in self.parameters.metadata_names(numbers):
+                all_codes[Field(slot, name)] = self.parameters.metadata_codes(name)[numbers]
         for source, values in self.integers.items():
-            found[source] = np.unique(values, return_inverse=True)[1]
-        return {detail: codes for detail, codes in found.items() if (codes != codes[0]).any()}
+            all_codes[source] = np.unique(values, return_inverse=True)[1]
+        return {detail: codes for detail, codes in all_codes.items() if (codes != codes[0]).any()}
 
-    def differing(self, rows: Rows) -> list[Detail]:
-        return [detail for detail, codes in self.codes.items() if (codes[rows] != codes[rows[0]]).any()]
+    def differing_details(self, rows: Rows) -> list[Detail]:
+        return [detail for detail, codes in self.detail_codes.items() if (codes[rows] != codes[rows[0]]).any()]
 
-    def marks(self) -> Int[np.ndarray, "members fields"]:
+    def stand_in_keys(self) -> Int[np.ndarray, "members fields"]:
         """Returns keys that are equal for rows whose differences in metadata a stand-in can hide."""
-        held = self.kind.parameters
-        marks = [np.zeros(len(held), np.int32)]
-        # A parameter that a member holds twice is one object, so the first slot that has each one is a mark too.
-        is_node = held < len(self.parameters.each)
-        marks += [((held == held[:, [slot]]) & is_node).argmax(axis=1) for slot in range(1, held.shape[1])]
-        for field, codes in self.codes.items():
-            if isinstance(field, Field):
-                values = [self._metadata(field, int(row)) for row in np.unique(codes, return_index=True)[1]]
-                is_few = sum(not metadata.is_plain_value(value) for value in values) <= _FEW_OBJECTS
-                key = metadata.object_key if is_few else metadata.class_key
-                marks.append(self.parameters.codes(field.name, key)[self._held(field)])
-        return np.stack(marks, axis=1)
+        slots = self.kind.parameters
+        keys = [np.zeros(len(slots), np.int32)]
+        # A parameter that a member holds twice is one object, so rows must also agree in which slots are tied.
+        is_node = slots < len(self.parameters.entries)
+        for slot in range(1, slots.shape[1]):
+            first_tied_slot = ((slots == slots[:, [slot]]) & is_node).argmax(axis=1)
+            keys.append(first_tied_slot)
+        for field, codes in self.detail_codes.items():
+            if not isinstance(field, Field):
+                continue
+            distinct_rows = np.unique(codes, return_index=True)[1].tolist()
+            object_count = sum(not metadata.is_plain_value(self._metadata(field, row)) for row in distinct_rows)
+            key = metadata.object_key if object_count <= _FEW_OBJECTS else metadata.class_key
+            keys.append(self.parameters.metadata_codes(field.name, key)[self._slot_numbers(field)])
+        return np.stack(keys, axis=1)
 
-    def structures(self, field: Field) -> Rows:
+    def structure_codes(self, field: Field) -> Rows:
         """Returns a number for each row, equal where this metadata differs only in numbers that can be traced."""
-        return self.parameters.codes(field.name, metadata.structure_key)[self._held(field)]
+        return self.parameters.metadata_codes(field.name, metadata.structure_key)[self._slot_numbers(field)]
 
     def has_one_structure(self, field: Field, rows: Rows) -> bool:
-        structures = self.structures(field)[rows]
+        structures = self.structure_codes(field)[rows]
         return bool((structures == structures[0]).all())
 
-    def _held(self, source: ParameterValue | Field) -> Rows:
+    def _slot_numbers(self, source: ParameterValue | Field) -> Rows:
+        """Returns what each row holds in that slot, as an index into `Parameters.slot_entries`."""
         return self.kind.parameters[:, source.slot]
 
     def _metadata(self, field: Field, row: int) -> Any:
-        return self.parameters.held[self._held(field)[row]].metadata.get(field.name)
+        return self.parameters.slot_entries[self._slot_numbers(field)[row]].metadata.get(field.name)
 
-    def types(self, rows: Rows, at: int | None, varying: Collection[Detail]) -> dict[InputSource, Any]:
-        """Returns the inputs of a trace for one member: at the lengths of row `at` or, for None, at the longest."""
-        types = {source: self.type_of(source, at) for source in self.arrays}
+    def input_types(self, rows: Rows, lengths_row: int | None, varying: Collection[Detail]) -> dict[InputSource, Any]:
+        """Returns the inputs of a trace for one member, at the lengths of one row or, for None, at the longest."""
+        types = {source: self.type_of(source, lengths_row) for source in self.array_sources}
         for detail in varying:
             if isinstance(detail, StackLeaf):
                 types[detail] = arrays.abstract(*type_of(self.integers[detail][rows[0]]))
@@ -147,81 +166,102 @@ class Inputs:
                     types[FieldLeaf(detail, position)] = arrays.abstract(*type_of(leaf))
         return types
 
-    def type_of(self, source: InputSource, at: int | None) -> Any:
-        longest = self._longest[source]
-        if at is None or source not in self.ragged:
+    def type_of(self, source: InputSource, lengths_row: int | None) -> Any:
+        longest = self._longest_types[source]
+        if lengths_row is None or source not in self.ragged:
             return longest
-        return longest.update(shape=tuple(self.ragged[source][at].tolist()))
+        return longest.update(shape=tuple(self.ragged[source][lengths_row].tolist()))
 
     @functools.cached_property
-    def _longest(self) -> dict[InputSource, Any]:
-        types = {s: arrays.abstract_row(self._leaves[s.position]) for s in self.arrays if isinstance(s, StackLeaf)}
-        for value in self.values:
-            numbers = self._held(value)
+    def _longest_types(self) -> dict[InputSource, Any]:
+        types: dict[InputSource, Any] = {}
+        for source in self.array_sources:
+            if isinstance(source, StackLeaf):
+                types[source] = arrays.abstract_row(self._leaves[source.position])
+        for value in self.parameter_values:
+            numbers = self._slot_numbers(value)
             shape = tuple(self.parameters.lengths(numbers, value.number).max(axis=0).tolist())
-            dtype = self._first[value.slot].types[value.number].dtype
-            types[value] = arrays.abstract(shape, dtype, self.parameters.is_weak(numbers, value.number), self.vector)  # type: ignore[index]
-        return types  # type: ignore[return-value]
+            dtype = self._first_parameters[value.slot].types[value.number].dtype
+            types[value] = arrays.abstract(shape, dtype, self.parameters.is_weak(numbers, value.number), self.vector)
+        return types
 
-    def member(self, rows: Rows, given: Mapping[InputSource, Any], varying: Collection[Detail], watch: Watch) -> PyTree:
-        """Returns one that stands for all these rows. They agree in every detail that is not `varying`."""
+    def member(
+        self, rows: Rows, tracers: Mapping[InputSource, Any], varying: Collection[Detail], watch: MetadataWatch
+    ) -> PyTree:
+        """Returns a member that stands for all these rows, which agree in every detail that is not `varying`."""
         leaves = [leaf.values[rows[0]] if type(leaf) is Integers else leaf for leaf in self._leaves]
-        leaves = [given.get(StackLeaf(position), leaf) for position, leaf in enumerate(leaves)]
-        tree = frameworks.named_as_member(self._treedef.unflatten(leaves))
-        made: dict[Any, Any] = {}
+        leaves = [tracers.get(StackLeaf(position), leaf) for position, leaf in enumerate(leaves)]
+        skeleton = frameworks.named_as_member(self._treedef.unflatten(leaves))
+        built: dict[Any, Any] = {}
         nodes = []
         for slot, numbers in enumerate(self.kind.parameters[rows].T):
             # A parameter that a member holds twice is one object.
-            key = numbers.tobytes() if numbers[0] < len(self.parameters.each) else slot
-            if key not in made:
-                node = self.parameters.held[numbers[0]].node(given[v] for v in self.values if v.slot == slot)
-                fields = [field for field in varying if isinstance(field, Field) and field.slot == slot]
-                others = {field.name: self._stand_in(field, rows, given, watch) for field in fields}
-                if others and nnx.is_variable(node):
-                    # JAX's caches compare metadata in the order of its names. This ends that before an array's `==`.
-                    others["_batch"] = watch.stand_in(None, "batch", object)
-                made[key] = with_fields(node, others) if others else node
-            nodes.append(made[key])
-        return fleshed_out(tree, nodes, self.kind.labels[0])
+            key = numbers.tobytes() if numbers[0] < len(self.parameters.entries) else slot
+            if key not in built:
+                built[key] = self._parameter(slot, rows, tracers, varying, watch)
+            nodes.append(built[key])
+        return fill_skeleton(skeleton, nodes, self.kind.ignored_values[0])
 
-    def _stand_in(self, field: Field, rows: Rows, given: Mapping[InputSource, Any], watch: Watch) -> Any:
+    def _parameter(
+        self,
+        slot: int,
+        rows: Rows,
+        tracers: Mapping[InputSource, Any],
+        varying: Collection[Detail],
+        watch: MetadataWatch,
+    ) -> Any:
+        parameter = self.parameters.slot_entries[self.kind.parameters[rows[0], slot]]
+        node = parameter.build(tracers[value] for value in self.parameter_values if value.slot == slot)
+        stand_ins = {}
+        for field in varying:
+            if isinstance(field, Field) and field.slot == slot:
+                stand_ins[field.name] = self._stand_in(field, rows, tracers, watch)
+        if not stand_ins:
+            return node
+        if nnx.is_variable(node):
+            # JAX's caches compare metadata in the order of its names. This one comes first and is never equal,
+            # which ends the comparison before the `==` of an array can raise.
+            stand_ins["_batch"] = watch.stand_in(None, "batch", object)
+        return with_fields(node, stand_ins)
+
+    def _stand_in(self, field: Field, rows: Rows, tracers: Mapping[InputSource, Any], watch: MetadataWatch) -> Any:
         example = self._metadata(field, rows[0])
         if not self.has_one_structure(field, rows) or (is_leaf(example) and not metadata.is_traceable(example)):
             return watch.stand_in(field, field.name, type(example))
-        traced = [given[FieldLeaf(field, position)] for position in metadata.traceable_leaves(example)]
-        if isinstance(example, jax.Array) and field.name in self._first[field.slot].children:
+        traced = [tracers[FieldLeaf(field, position)] for position in metadata.traceable_leaves(example)]
+        if isinstance(example, jax.Array) and field.name in self._first_parameters[field.slot].child_metadata:
             return traced[0]
         return metadata.with_traced_leaves(example, traced, field, field.name, watch)
 
     def is_common(self, source: InputSource, rows: Rows) -> bool:
-        """Whether all these rows have one parameter there, which then need not be copied for each."""
+        """Returns whether all these rows have one parameter there, which then need not be copied for each."""
         if not isinstance(source, ParameterValue):
             return False
-        numbers = self._held(source)[rows]
+        numbers = self._slot_numbers(source)[rows]
         return bool((numbers == numbers[0]).all())
 
-    def places(self, value: ParameterValue, rows: Rows, shape: tuple[int, ...]) -> Int[np.ndarray, "rows ..."]:
-        return self.parameters.places(self._held(value)[rows], value.number, shape)
+    def vector_indices(self, value: ParameterValue, rows: Rows, shape: tuple[int, ...]) -> Int[np.ndarray, "rows ..."]:
+        return self.parameters.vector_indices(self._slot_numbers(value)[rows], value.number, shape)
 
-    def stacked(self, source: StackLeaf | FieldLeaf, rows: Rows, shape: tuple[int, ...]) -> Any:
+    def stack_input(self, source: StackLeaf | FieldLeaf, rows: Rows, shape: tuple[int, ...]) -> Any:
         """Returns the array of each of these rows, cut or padded to `shape`."""
         if isinstance(source, FieldLeaf):
-            _, first, inverse = np.unique(self.codes[source.field][rows], return_index=True, return_inverse=True)
+            _, first, inverse = np.unique(self.detail_codes[source.field][rows], return_index=True, return_inverse=True)
             values = [jax.tree.leaves(self._metadata(source.field, row))[source.position] for row in rows[first]]
-            return taken(tree_stack(values), inverse.astype(np.int32), 0)
+            return take_leaf(tree_stack(values), inverse.astype(np.int32), 0)
         if source in self.integers:
             return tree_stack([self.integers[source][row] for row in rows])
         leaf = self._leaves[source.position]
         if not np.array_equal(rows, self.rows):
-            leaf = taken(leaf, rows.astype(np.int32), 0)
+            leaf = take_leaf(leaf, rows.astype(np.int32), 0)
         if source not in self.ragged:
             return leaf
         # The padding is written anew, so that its gradient reaches the edge and an optimizer cannot part the two.
-        return with_edges(corner(as_jax(leaf), (len(rows), *shape)), self.ragged[source][rows])
+        return pad_with_edges(crop(as_jax(leaf), (len(rows), *shape)), self.ragged[source][rows])
 
     @functools.cached_property
     def _paths(self) -> tuple[list[str], list[str]]:
-        """Of the leaves, and of the slots."""
+        """The paths of a member's leaves, and those of its slots."""
         member, each = (self.stack, None) if self.segments is None else self.stack
         nodes = jax.tree.leaves_with_path(member, lambda node: type(node) is Slot)
         slots = [jax.tree_util.keystr(keys) for keys, node in nodes if type(node) is Slot]
@@ -240,32 +280,41 @@ class Inputs:
             return RowOwners(path, "segment", self.segments[rows])
         return RowOwners(path, "member", self.kind.positions[rows])
 
-    def whole(self, skeleton: PyTree = None) -> PyTree:
-        """Returns the stack with its parameters and ignored fields. `skeleton` may stand in for the rest."""
-        types = [self.type_of(value, None) for value in self.values]
-        places = [self.places(value, self.rows, aval.shape) for value, aval in zip(self.values, types, strict=True)]
-        found = gathered(self.vector, places) if self.vector is not None else []
-        values = iter([_as(array, aval) for array, aval in zip(found, types, strict=True)])
+    def full_stack(self, skeleton: PyTree = None) -> PyTree:
+        """Returns the stack with its parameters and ignored fields. `skeleton` may replace the stored stack."""
+        repeat = functools.partial(repeat_ignored_field, count=len(self.rows), stack=tree_stack)
+        values = iter(self._stacked_parameter_values())
         nodes = []
-        for slot, first in enumerate(self._first):
-            node = first.node([next(values) for _ in first.types])
-            others = {name: repeated(first.metadata[name], len(self.rows), tree_stack) for name in first.children}
-            for field in self.codes:
+        for slot, parameter in enumerate(self._first_parameters):
+            node = parameter.build([next(values) for _ in parameter.types])
+            stacked_fields = {name: repeat(parameter.metadata[name]) for name in parameter.child_metadata}
+            for field in self.detail_codes:
                 if isinstance(field, Field) and field.slot == slot:
-                    others[field.name] = self._stacked_metadata(field)
-            nodes.append(frameworks.named_as_stack(with_fields(node, others) if others else node))
-        tree = with_integer_arrays(self.stack) if skeleton is None else skeleton
-        return fleshed_out(tree, nodes, self.kind.labels[0], lambda label: repeated(label, len(self.rows), tree_stack))
+                    stacked_fields[field.name] = self._stacked_metadata(field)
+            if stacked_fields:
+                node = with_fields(node, stacked_fields)
+            nodes.append(frameworks.named_as_stack(node))
+        if skeleton is None:
+            skeleton = with_integer_arrays(self.stack)
+        return fill_skeleton(skeleton, nodes, self.kind.ignored_values[0], repeat)
+
+    def _stacked_parameter_values(self) -> list[Any]:
+        if self.vector is None:
+            return []
+        types = self._longest_types
+        indices = [self.vector_indices(value, self.rows, types[value].shape) for value in self.parameter_values]
+        pairs = zip(gather_values(self.vector, indices), self.parameter_values, strict=True)
+        return [_cast_like(array, types[value]) for array, value in pairs]
 
     def _stacked_metadata(self, field: Field) -> Any:
         values = [self._metadata(field, row) for row in self.rows]
-        is_child = field.name in self._first[field.slot].children
+        is_child = field.name in self._first_parameters[field.slot].child_metadata
         if is_child and all(map(is_data, values)) and len(set(map(type_of, values))) == 1:
             return tree_stack(values)
         return Varying(field.name)
 
 
-def _as(array: Any, like: Any) -> Any:
+def _cast_like(array: Any, like: Any) -> Any:
     if isinstance(array, jax.ShapeDtypeStruct):
         return array.update(dtype=like.dtype, weak_type=like.weak_type)
     return device.as_type(array, like.dtype, like.weak_type)

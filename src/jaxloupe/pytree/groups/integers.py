@@ -1,7 +1,7 @@
-"""Python ints and bools in members. Code branches on them, and JAX treats `x**2` otherwise than `x**array(2)`.
+"""Handles the Python ints and bools in members. Code branches on them, and JAX treats `x**2` unlike `x**array(2)`.
 
-So a `Groups` keeps them as they are, and not as leaves. They are traced, which keeps a thousand different indices in
-one batch, only where that gives the program that the Python number gives.
+So a `Groups` stores them as they are, and not as arrays. Tracing them keeps a thousand different indices in one batch,
+and is done only where it gives the program that the Python number gives.
 """
 
 from __future__ import annotations
@@ -26,8 +26,7 @@ from jaxloupe.pytree.leaves import is_array
 from jaxloupe.pytree.stack import tree_stack
 
 _KEEP_VALUES = traits.MARKERS | {"broadcast_in_dim", "convert_element_type", "copy", "reshape", "squeeze", traits.PROBE}
-_CLOSE = 1e-5
-"""Python computes with more digits than JAX may."""
+_FLOAT_TOLERANCE = 1e-5  # Python computes with more digits than JAX may.
 
 
 def is_integer(leaf: object) -> bool:
@@ -36,7 +35,7 @@ def is_integer(leaf: object) -> bool:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Integers:
-    """In a stored stack, a leaf that has each member's number."""
+    """A leaf of a stored stack that holds each member's Python int or bool."""
 
     values: tuple[Any, ...]
 
@@ -81,7 +80,7 @@ class _Scalar(NamedTuple):
     value: Any
 
 
-def _follow(
+def _evaluate_scalars(
     body: jaxprs.SubJaxpr,
     inputs: Sequence[Any],
     compute: Callable[[JaxprEqn, list[Any]], list[Any]],
@@ -91,13 +90,14 @@ def _follow(
 
     def step(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
         if operands and all(isinstance(operand, _Scalar) for operand in operands) and _gives_scalars(eqn):
-            typed = [np.asarray(x.value).astype(var.aval.dtype) for x, var in zip(operands, eqn.invars, strict=True)]  # type: ignore[attr-defined]
+            dtypes = [var.aval.dtype for var in eqn.invars]  # type: ignore[attr-defined]
+            typed = [np.asarray(scalar.value).astype(dtype) for scalar, dtype in zip(operands, dtypes, strict=True)]
             with arrays.outside_any_trace():
                 return [_Scalar(np.asarray(result)) for result in compute(eqn, typed)]
         if eqn.primitive.name in _KEEP_VALUES:
             return operands[:1]
         if eqn.primitive.name in traits.PLAIN_CALLS:
-            return _follow(jaxprs.bodies_of(eqn)[0], operands, compute, apply)
+            return _evaluate_scalars(jaxprs.bodies_of(eqn)[0], operands, compute, apply)
         return apply(eqn, operands)
 
     def literal(atom: Literal) -> Any:
@@ -118,18 +118,21 @@ def extreme_rows(program: jaxprs.AnyJaxpr, input_names: Sequence[str], columns: 
 
     An overflow, a negative power or a division by zero shows in one of these.
     """
-    seen = list(columns.values())
-    count = len(seen[0])
+    computed = list(columns.values())
+    count = len(computed[0])
 
     def compute(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
         results = jax.vmap(lambda *row: equations.run(eqn, row))(*(np.broadcast_to(x, count) for x in operands))
-        seen.extend(map(np.asarray, results))
+        computed.extend(map(np.asarray, results))
         return results
 
     inputs = [_Scalar(columns[name]) if name in columns else None for name in input_names]
-    _follow(jaxprs.as_body(program), inputs, compute, lambda eqn, _: [None] * len(eqn.outvars))
-    numbers = [values.real.astype(float) for values in seen]
-    return {int(row) for values in numbers for row in (values.argmin(), values.argmax(), np.abs(values).argmin())}
+    _evaluate_scalars(jaxprs.as_body(program), inputs, compute, lambda eqn, _: [None] * len(eqn.outvars))
+    rows: set[int] = set()
+    for values in computed:
+        numbers = values.real.astype(float)
+        rows.update(map(int, (numbers.argmin(), numbers.argmax(), np.abs(numbers).argmin())))
+    return rows
 
 
 def compute_alike(
@@ -139,23 +142,27 @@ def compute_alike(
     exact: jaxprs.AnyJaxpr,
     exact_inputs: Sequence[str],
 ) -> bool:
-    """Whether `traced`, given these integers, is the program `exact` that was traced with them as Python numbers.
+    """Returns whether `traced`, given these integers, is the program `exact`, which had them as Python numbers.
 
     The arithmetic among the integers is carried out, so an overflow shows. The inputs are given by name.
     """
-    expressions, numbers = Numbered(), list[complex]()
+    # Both programs are reduced to numbered expressions, and equal expressions get one number.
+    expressions = Numbered()
+    numbers: list[complex] = []
 
     def name_of(value: Any) -> Hashable:
         if not isinstance(value, _Scalar):
             return value
         number = np.asarray(value.value).item()
-        tolerance = 0 if isinstance(number, int) else _CLOSE
+        tolerance = 0 if isinstance(number, int) else _FLOAT_TOLERANCE
         numbers.append(number)
-        return "number", repr(next((complex(n) for n in numbers if cmath.isclose(n, number, rel_tol=tolerance)), None))
+        # Numbers that are close share the name of the first of them. A NaN is close to none.
+        close = (complex(other) for other in numbers if cmath.isclose(other, number, rel_tol=tolerance))
+        return "number", repr(next(close, None))
 
     def apply(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
         name, params = eqn.primitive.name, eqn.params
-        if name in ("slice", "dynamic_slice", "gather"):  # Indexing takes one or another, by the sort of index.
+        if name in ("slice", "dynamic_slice", "gather"):  # `x[i]` becomes any of these, by the type of `i`.
             starts = map(_Scalar, params["start_indices"]) if name == "slice" else operands[1:]
             parts = ["index", operands[0], *(x for x in starts if not isinstance(x, _Scalar) or x.value != 0)]
         else:
@@ -165,6 +172,6 @@ def compute_alike(
         return [("result", expression, number) for number in range(len(eqn.outvars))]
 
     given = [_Scalar(integers[name]) if name in integers else name for name in traced_inputs]
-    found = _follow(jaxprs.as_body(traced), given, equations.run, apply)
-    wanted = _follow(jaxprs.as_body(exact), exact_inputs, equations.run, apply)
-    return list(map(name_of, found)) == list(map(name_of, wanted))
+    traced_results = _evaluate_scalars(jaxprs.as_body(traced), given, equations.run, apply)
+    exact_results = _evaluate_scalars(jaxprs.as_body(exact), exact_inputs, equations.run, apply)
+    return list(map(name_of, traced_results)) == list(map(name_of, exact_results))

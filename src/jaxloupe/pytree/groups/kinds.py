@@ -1,4 +1,4 @@
-"""What a `Groups` knows beside its arrays. It is static, so jit compares it at every call."""
+"""The static part of a `Groups`: all that it knows besides its arrays. jit compares it at every call."""
 
 from __future__ import annotations
 
@@ -20,27 +20,33 @@ from jaxloupe.pytree.groups.parameters import Parameters
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Kind:
+    """The members that share one stack. A member's *position* is its index in the list, and its *row* in the stack."""
+
     positions: Rows
-    """Of its members in the list. A member's row is its place in the stack."""
+    """The position of the member in each row."""
     parameters: Int[np.ndarray, "members slots"]
-    """What each slot holds, as a place in `Parameters.held`."""
+    """What each slot of each member holds, as an index into `Parameters.slot_entries`."""
     lengths: Mapping[int, Lengths]
     """The members' own shapes, by the position of each padded leaf."""
-    labels: Sequence[Sequence[Any]]
+    ignored_values: Sequence[Sequence[Any]]
     """Each member's ignored fields."""
 
     @property
     def is_plain(self) -> bool:
-        return not (self.parameters.size or self.lengths or self.labels[0])
+        """Whether it has no shared parameters, padding or ignored fields."""
+        return not (self.parameters.size or self.lengths or self.ignored_values[0])
 
     @property
     def key(self) -> Hashable:
-        lengths = tuple((position, own.tobytes()) for position, own in self.lengths.items())
-        return self.positions.tobytes(), self.parameters.tobytes(), lengths, Fixed(self.labels[0] and self.labels)
+        lengths = tuple((position, shapes.tobytes()) for position, shapes in self.lengths.items())
+        ignored = self.ignored_values if self.ignored_values[0] else None  # Comparing many empty lists takes time.
+        return self.positions.tobytes(), self.parameters.tobytes(), lengths, Fixed(ignored)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Grouping:
+    """How a list was sorted into kinds, and which parameters its members share."""
+
     kinds: Sequence[Kind]
     parameters: Parameters
     pad: bool
@@ -60,12 +66,12 @@ class Grouping:
         reference, number = self.start_values.get(id(array), (None, None))
         return number if reference is not None and reference() is array else None
 
-    def holders(self, place: int) -> tuple[int, list[int]]:
-        """The number of the parameter at this place of the vector, and the positions of the members that hold it."""
-        number = self.parameters.number_at(place)
-        holdings = self.parameters.holdings_of(number)
-        found = [kind.positions[np.isin(kind.parameters, holdings).any(axis=1)] for kind in self.kinds]
-        return number, sorted(np.concatenate(found).tolist())
+    def holders(self, index: int) -> tuple[int, list[int]]:
+        """Returns the number of the parameter at an index of the vector, and the positions of its members."""
+        number = self.parameters.number_at(index)
+        entries = self.parameters.slot_entries_of(number)
+        positions = [kind.positions[np.isin(kind.parameters, entries).any(axis=1)] for kind in self.kinds]
+        return number, sorted(np.concatenate(positions).tolist())
 
     @functools.cached_property
     def _key(self) -> tuple[Hashable, ...]:
@@ -81,4 +87,4 @@ class Grouping:
         return hash((self.count, len(self.kinds)))
 
     def __repr__(self) -> str:
-        return f"<{self.count} members in {len(self.kinds)} kinds, with {len(self.parameters.each)} shared>"
+        return f"<{self.count} members in {len(self.kinds)} kinds, with {len(self.parameters.entries)} shared>"

@@ -13,6 +13,8 @@ from jaxloupe.pytree.leaves import same
 
 
 class LiveParameters:
+    """Holds parameter objects with a snapshot of them, to notice what the user changes."""
+
     def __init__(self, nodes: Sequence[Any]) -> None:
         self.nodes = tuple(nodes)
         self._leaves = jax.tree.leaves(self.nodes)
@@ -35,7 +37,7 @@ class LiveParameters:
         return self._variables[number].get_raw_value() is not self._values[number]
 
     def are_current(self) -> bool:
-        """Whether they still have the values that the groups have, and all but Variables their static fields too."""
+        """Returns whether the nodes still have their values and, unless they are Variables, their static fields."""
         leaves = jax.tree.leaves(self.nodes)
         has_same_leaves = len(leaves) == len(self._leaves) and all(map(operator.is_, leaves, self._leaves))
         return has_same_leaves and _equal(jax.tree.structure(self._others), self._structure)

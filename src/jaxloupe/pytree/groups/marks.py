@@ -1,4 +1,4 @@
-"""What `map` and `reduce` leave for the debugging tools, so that those can speak of members. No listing shows it."""
+"""Tells the debugging tools which members an operation or a constant belongs to. No listing shows these marks."""
 
 from __future__ import annotations
 
@@ -19,14 +19,14 @@ from jaxloupe.pytree.groups.kinds import Kind
 
 @dataclasses.dataclass(eq=False)
 class MembersTag(stacks.Tag):
-    """On the operations that run for several members."""
+    """Tags the operations that run for several members."""
 
     positions: Rows
-    """For each row that is mapped over, its member's place in the list."""
+    """For each row that is mapped over, its member's position in the list."""
     batch_size: int | None
     """If given, a scan takes this many rows in each trip, and those that are left over run after it."""
     traceback: stacks.Traceback
-    """Of the call. The members' program was traced apart, so its operations' stacks start at the function."""
+    """The stack of the call. The members' program was traced apart, so its own stacks start at the function."""
     is_padded: bool
 
 
@@ -60,7 +60,7 @@ def show(member: TracedMember) -> None:
 
 
 class RowOwners(NamedTuple):
-    """Whose values an array has, one in each row."""
+    """Says which member or segment each row of an array belongs to."""
 
     field: str
     noun: str
@@ -72,7 +72,7 @@ _row_owners: dict[int, RowOwners] = {}
 
 
 def note_row_owners(array: Any, owners: RowOwners) -> None:
-    """Remembers them while the array lives, since it may become a constant of a program."""
+    """Records an array's owners for as long as it lives, since it may become a constant of a program."""
     if isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer):
         if id(array) not in _row_owners:
             weakref.finalize(array, _row_owners.pop, id(array))

@@ -1,9 +1,10 @@
-"""Names for the parameters and for the elements of the vector, and setting values by name."""
+"""Names the parameters and the elements of the vector, and sets values by name."""
 
 from __future__ import annotations
 
 import difflib
 import functools
+import itertools
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,7 +17,7 @@ import numpy as np
 from jaxloupe.core.units import first_few
 from jaxloupe.frameworks import nnx
 from jaxloupe.pytree.fields import is_leaf
-from jaxloupe.pytree.groups.parameters import Parameter, Parameters, Vector, gathered, joined
+from jaxloupe.pytree.groups.parameters import Parameter, Parameters, Vector, gather_values, join_values
 from jaxloupe.pytree.leaves import describe, is_array, is_data
 
 NO_PARAMETERS_HINT = "Pass `shared=` to `tree_group` to have parameters."
@@ -51,36 +52,40 @@ class Span(NamedTuple):
 
 
 class VectorNames:
-    """Two parameters of one name get their paths after it, so every name and every label is there once."""
+    """The unique names of the parameters and of their elements. Two parameters of one name get their paths after it."""
 
     def __init__(self, parameters: Parameters) -> None:
         self._parameters = parameters
-        declared = list(map(_declared_name, parameters.each))
+        declared = list(map(_declared_name, parameters.entries))
         names = [name or path for name, path in zip(declared, parameters.paths, strict=True)]
+        # Names that still clash with their paths after them get their numbers too.
         for suffixes in (parameters.paths, range(len(names))):
-            for number in _clashing(names, parameters.each):
+            for number in _clashing(names, parameters.entries):
                 names[number] += f" ({suffixes[number]})"
         self.parameters = names
-        """One for each parameter."""
+        """The name of each parameter."""
         self.spans: dict[str, Span] = {}
-        """One for each array of each parameter, in the vector's order."""
-        for number, parameter in enumerate(parameters.each):
+        """The span of each array of each parameter, by name and in the vector's order."""
+        for number, parameter in enumerate(parameters.entries):
             for value, value_type in enumerate(parameter.types):
                 name = names[number] + _value_suffix(parameter, value)
                 self.spans[name] = Span(parameters.starts[number][value], value_type.shape)
 
     @functools.cached_property
     def labels(self) -> tuple[str, ...]:
-        return tuple(label for name, span in self.spans.items() for label in _labels(name, span.shape))
+        labels = []
+        for name, span in self.spans.items():
+            labels += _labels(name, span.shape)
+        return tuple(labels)
 
     def span(self, name: object) -> Span:
         """Returns the part of the vector that has this name or label."""
         if name in self.spans:
             return self.spans[name]  # type: ignore[index]
-        if name in self._places:
-            return Span(self._places[name], ())
+        if name in self._indices:
+            return Span(self._indices[name], ())
         text = str(name)
-        close = [known for known in self.spans if known.startswith((f"{text} (", f"{text}."))]
+        close = [candidate for candidate in self.spans if candidate.startswith((f"{text} (", f"{text}."))]
         close = close or difflib.get_close_matches(text, self.spans, cutoff=0.55)
         if close:
             hint = f"Did you mean {' or '.join(map(repr, close[:_MAX_LISTED]))}?"
@@ -91,44 +96,48 @@ class VectorNames:
         raise ValueError(f"There is no parameter {describe(name)}. {hint}")
 
     @functools.cached_property
-    def _places(self) -> dict[object, int]:
-        return {label: place for place, label in enumerate(self.labels)}
+    def _indices(self) -> dict[object, int]:
+        return {label: index for index, label in enumerate(self.labels)}
 
     def by_name(self, nodes: Sequence[Any]) -> dict[str, Any]:
         """Returns the values of these nodes, which are the parameters in order."""
-        pairs = zip(self._parameters.each, nodes, strict=True)
-        return dict(zip(self.spans, (x for parameter, node in pairs for x in parameter.values_of(node)), strict=True))
+        return dict(zip(self.spans, self._parameters.values_of(nodes), strict=True))
 
     def checked_parameters(self, nodes: Any) -> Sequence[Any]:
-        """Refuses anything but a sequence with a node like each parameter."""
-        each = self._parameters.each
-        if not isinstance(nodes, list | tuple) or len(nodes) != len(each):
-            found = f"a {type(nodes).__name__} of {len(nodes)}" if isinstance(nodes, list | tuple) else describe(nodes)
-            raise TypeError(f"with_values takes a dict by name, or {len(each)} parameters like `shared`, not {found}.")
-        for name, parameter, node in zip(self.parameters, each, nodes, strict=True):
+        """Returns `nodes` if it is a sequence with a node like each parameter, and raises otherwise."""
+        entries = self._parameters.entries
+        if not isinstance(nodes, list | tuple) or len(nodes) != len(entries):
+            given = f"a {type(nodes).__name__} of {len(nodes)}" if isinstance(nodes, list | tuple) else describe(nodes)
+            raise TypeError(
+                f"with_values takes a dict by name, or {len(entries)} parameters like `shared`, not {given}."
+            )
+        for name, parameter, node in zip(self.parameters, entries, nodes, strict=True):
             if is_leaf(node) and not is_array(node):
                 raise TypeError(f"with_values takes numbers in a dict by name, but got {describe(node)} in a list.")
-            other = parameter.of(node)
-            if other.value_paths != parameter.value_paths or _declared_name(other) != _declared_name(parameter):
-                found = f"{other.type_name} {_declared_name(other)!r}" if _declared_name(other) else other.type_name
-                raise ValueError(f"with_values needs parameters like `shared`, in order, but got {found} for {name!r}.")
+            other = parameter.for_node(node)
+            other_name = _declared_name(other)
+            if other.value_paths != parameter.value_paths or other_name != _declared_name(parameter):
+                given = f"{other.type_name} {other_name!r}" if other_name else other.type_name
+                raise ValueError(f"with_values needs parameters like `shared`, in order, but got {given} for {name!r}.")
         return nodes
 
     def updated(self, vector: Vector, values: Mapping[str, Any]) -> Vector:
         """Returns `vector` with other values at these names or labels."""
-        places, parts = [], []
+        indices, new_values = [], []
         for name, value in values.items():
             start, shape = self.span(name)
-            places.append(np.arange(start, start + math.prod(shape)))
-            parts.append(_checked(value, name, shape, vector.dtype))
-        if not parts:
+            indices.append(np.arange(start, start + math.prod(shape)))
+            new_values.append(_checked_value(value, name, shape, vector.dtype))
+        if not new_values:
             return vector
+        changed = np.concatenate(indices)
+        set_twice = np.flatnonzero(np.bincount(changed) > 1)
+        if len(set_twice):
+            raise ValueError(f"with_values got two values for {self.labels[set_twice[0]]!r}.")
+        # The new values go after the old vector, and one gather picks each element from either.
         sources = np.arange(len(vector), dtype=np.int32)
-        changed = np.concatenate(places)
-        for place in np.flatnonzero(np.bincount(changed) > 1):
-            raise ValueError(f"with_values got two values for {self.labels[place]!r}.")
         sources[changed] = len(vector) + np.arange(len(changed))
-        return gathered(joined([vector, *parts], vector.dtype), [sources])[0]
+        return gather_values(join_values([vector, *new_values], vector.dtype), [sources])[0]
 
 
 def _declared_name(parameter: Parameter) -> str:
@@ -137,13 +146,13 @@ def _declared_name(parameter: Parameter) -> str:
 
 
 def _value_suffix(parameter: Parameter, value: int) -> str:
-    """The path to one of a parameter's arrays, where that says something."""
+    """Returns the path to one of a parameter's arrays, or "" if the parameter's name says enough."""
     keys = parameter.value_paths[value]
     if keys and _plain_key(keys[0]) == "value":
         keys = keys[1:]
     if not keys or (len(parameter.types) == 1 and _declared_name(parameter)):
         return ""
-    return path_text("", ["_", *keys]).removeprefix("_")
+    return path_text("", ["_", *keys]).removeprefix("_")  # A first step makes the others start with a dot.
 
 
 def _labels(name: str, shape: tuple[int, ...]) -> list[str]:
@@ -152,11 +161,10 @@ def _labels(name: str, shape: tuple[int, ...]) -> list[str]:
 
 def _clashing(names: Sequence[str], parameters: Sequence[Parameter]) -> list[int]:
     """Returns the numbers of the parameters whose name is that of another, or could be a label of another."""
-    full_names = [
-        [name + _value_suffix(parameter, value) for value in range(len(parameter.types))]
-        for name, parameter in zip(names, parameters, strict=True)
-    ]
-    counts = Counter(name for group in full_names for name in group)
+    full_names = []
+    for name, parameter in zip(names, parameters, strict=True):
+        full_names.append([name + _value_suffix(parameter, value) for value in range(len(parameter.types))])
+    counts = Counter(itertools.chain.from_iterable(full_names))
 
     def clashes(name: str) -> bool:
         return counts[name] > 1 or (name.endswith("]") and name.rpartition("[")[0] in counts)
@@ -164,7 +172,7 @@ def _clashing(names: Sequence[str], parameters: Sequence[Parameter]) -> list[int
     return [number for number, group in enumerate(full_names) if any(map(clashes, group))]
 
 
-def _checked(value: Any, name: str, shape: tuple[int, ...], dtype: Any) -> Any:
+def _checked_value(value: Any, name: str, shape: tuple[int, ...], dtype: Any) -> Any:
     """Returns `value` as an array of this shape. One number serves for all the elements."""
     if nnx.is_variable(value):
         value = value.get_raw_value()

@@ -1,4 +1,4 @@
-"""Whether a function may run on a padded member, told by comparing its program with the one for the true lengths.
+"""Decides whether a function may run on a padded member, by comparing its program with that for the true lengths.
 
 It may if every array of the padded program is the true array with its edges repeated. That holds when the two have
 the same operations, wiring and constants, and each operation treats independently the axes whose lengths differ.
@@ -15,11 +15,11 @@ from jaxloupe._compat import equations, jaxprs, rules
 from jaxloupe.core import traits
 from jaxloupe.core.origin import Shape
 from jaxloupe.pytree.groups.classes import value_key
-from jaxloupe.pytree.groups.programs import BY_BIN, literal_key
+from jaxloupe.pytree.groups.programs import NON_MIXING, literal_key
 from jaxloupe.pytree.leaves import same
 
-# A rule calls functions that have rules, itself among them, so there is no last one. Two serve a Hessian.
-_DERIVATIVES = 2
+# Derivative rules call functions that have rules, without end, so the check stops at the order of a Hessian.
+_DERIVATIVE_ORDERS_CHECKED = 2
 _HAVE_BODIES = traits.PLAIN_CALLS | traits.CONTROL_FLOW
 _SHAPE_PARAMETERS = {"broadcast_in_dim": "shape", "reshape": "new_sizes", "slice": "limit_indices"}
 
@@ -28,13 +28,15 @@ class _Listing(NamedTuple):
     """A body with numbers for its variables, so that two can be compared."""
 
     body: jaxprs.SubJaxpr
-    """It is kept so that its id stays its own."""
+    """Kept alive because the listing is cached by its id."""
     steps: list[JaxprEqn]
     wiring: list[Sequence[Hashable]]
     """The operands of each step, and last the body's results."""
 
 
 class PaddedProgram:
+    """A program that was traced at the longest lengths, to be compared with those for the true lengths."""
+
     def __init__(self, program: jaxprs.AnyJaxpr, input_names: Sequence[str]) -> None:
         self._program = program
         # The padded side meets each true length in turn, so what is worked out for it is kept.
@@ -42,13 +44,15 @@ class PaddedProgram:
         self._rules: dict[int, jaxprs.AnyJaxpr | None] = {}
 
     def serves_for(self, exact: jaxprs.AnyJaxpr, input_names: Sequence[str]) -> bool:
-        """Whether it gives the values and derivatives of `exact`, with their edges repeated."""
+        """Returns whether it gives the values and derivatives of `exact`, with their edges repeated."""
         if exact is self._program:
             return True
-        return self._bodies_agree(jaxprs.as_body(self._program), jaxprs.as_body(exact), _DERIVATIVES, input_names)
+        return self._bodies_agree(
+            jaxprs.as_body(self._program), jaxprs.as_body(exact), _DERIVATIVE_ORDERS_CHECKED, input_names
+        )
 
     def _bodies_agree(
-        self, padded: jaxprs.SubJaxpr, exact: jaxprs.SubJaxpr, derivatives: int, input_names: Sequence[str] = ()
+        self, padded: jaxprs.SubJaxpr, exact: jaxprs.SubJaxpr, orders_left: int, input_names: Sequence[str] = ()
     ) -> bool:
         if padded.jaxpr is exact.jaxpr and not padded.constants:
             return True
@@ -57,9 +61,9 @@ class PaddedProgram:
         left, right = self._listings[id(padded.jaxpr)], _listing(exact, input_names)
         if left.wiring != right.wiring or _padded_axes(padded.jaxpr.outvars, exact.jaxpr.outvars) is None:
             return False
-        return all(self._steps_agree(a, b, derivatives) for a, b in zip(left.steps, right.steps, strict=True))
+        return all(self._steps_agree(a, b, orders_left) for a, b in zip(left.steps, right.steps, strict=True))
 
-    def _steps_agree(self, padded: JaxprEqn, exact: JaxprEqn, derivatives: int) -> bool:
+    def _steps_agree(self, padded: JaxprEqn, exact: JaxprEqn, orders_left: int) -> bool:
         if padded.primitive is not exact.primitive or not _parameters_agree(padded, exact):
             return False
         operand_axes = _padded_axes(padded.invars, exact.invars)
@@ -71,20 +75,20 @@ class PaddedProgram:
         padded_bodies, exact_bodies = jaxprs.bodies_of(padded), jaxprs.bodies_of(exact)
         if len(padded_bodies) != len(exact_bodies):
             return False
-        if not all(self._bodies_agree(a, b, derivatives) for a, b in zip(padded_bodies, exact_bodies, strict=True)):
+        if not all(self._bodies_agree(a, b, orders_left) for a, b in zip(padded_bodies, exact_bodies, strict=True)):
             return False
-        if padded.primitive.name == "custom_jvp_call" and derivatives:
-            return self._rules_agree(padded, exact, derivatives - 1)
+        if padded.primitive.name == "custom_jvp_call" and orders_left:
+            return self._rules_agree(padded, exact, orders_left - 1)
         # A backward rule sees the cotangents of the padding apart from the edge's, and need not be linear in them.
         return padded.primitive.name != "custom_vjp_call"
 
-    def _rules_agree(self, padded: JaxprEqn, exact: JaxprEqn, derivatives: int) -> bool:
+    def _rules_agree(self, padded: JaxprEqn, exact: JaxprEqn, orders_left: int) -> bool:
         if id(padded) not in self._rules:
             self._rules[id(padded)] = _forward_rule(padded)
         left, right = self._rules[id(padded)], _forward_rule(exact)
         if left is None or right is None:
             return False
-        return self._bodies_agree(jaxprs.as_body(left), jaxprs.as_body(right), derivatives)
+        return self._bodies_agree(jaxprs.as_body(left), jaxprs.as_body(right), orders_left)
 
 
 def _listing(body: jaxprs.SubJaxpr, input_names: Sequence[str] = ()) -> _Listing:
@@ -103,7 +107,10 @@ def _listing(body: jaxprs.SubJaxpr, input_names: Sequence[str] = ()) -> _Listing
 
 
 def _only_stretches(eqn: JaxprEqn) -> bool:
-    """A length of 1 is broadcast in the true program, where the padded array is as long as the others already."""
+    """Returns whether an operation only broadcasts axes of length 1.
+
+    Only the true program has it where a member's length is 1, since the padded array is long already.
+    """
     if eqn.primitive.name != "broadcast_in_dim":
         return False
     return len(eqn.invars) == 1 and len(eqn.params["broadcast_dimensions"]) == len(eqn.params["shape"])
@@ -136,7 +143,7 @@ def _padded_axes(padded: Sequence[Any], exact: Sequence[Any]) -> list[set[int]] 
     """Returns the longer axes of each padded variable, or None if one cannot be its partner with the edges repeated."""
     if len(padded) != len(exact):
         return None
-    found = []
+    padded_axes = []
     for long, short in zip(padded, exact, strict=True):
         long_shape, short_shape = _shape(long), _shape(short)
         if len(long_shape) != len(short_shape) or getattr(long.aval, "dtype", 0) != getattr(short.aval, "dtype", 0):
@@ -144,12 +151,12 @@ def _padded_axes(padded: Sequence[Any], exact: Sequence[Any]) -> list[set[int]] 
         axes = {axis for axis, size in enumerate(long_shape) if size != short_shape[axis]}
         if not all(0 < short_shape[axis] < long_shape[axis] for axis in axes):
             return None
-        found.append(axes)
-    return found
+        padded_axes.append(axes)
+    return padded_axes
 
 
 def _treats_independently(padded: JaxprEqn, exact: JaxprEqn, axes: Sequence[set[int]]) -> bool:
-    """Whether the operation keeps apart the elements along these axes of its operands."""
+    """Returns whether an operation never mixes the elements along these axes of its operands."""
     name, params = padded.primitive.name, padded.params
     if name in traits.ALONG_AXES:
         along = params[traits.ALONG_AXES[name]]
@@ -160,13 +167,16 @@ def _treats_independently(padded: JaxprEqn, exact: JaxprEqn, axes: Sequence[set[
         return _slices_only_other_axes(padded, exact, axes[0])
     if name == "reshape":
         return params["dimensions"] is None and _only_moves_unit_axes(padded, exact)
-    return name in BY_BIN or name in _HAVE_BODIES or name == "stack"
+    return name in NON_MIXING or name in _HAVE_BODIES or name == "stack"
 
 
 def _slices_only_other_axes(padded: JaxprEqn, exact: JaxprEqn, axes: set[int]) -> bool:
-    for axis, (long, short) in enumerate(zip(_shape(padded.outvars[0]), _shape(exact.outvars[0]), strict=True)):
-        whole = _shape(padded.invars[0])[axis], _shape(exact.invars[0])[axis]
-        if (long, short) != (whole if axis in axes else (long, long)):
+    for axis, sizes in enumerate(zip(_shape(padded.outvars[0]), _shape(exact.outvars[0]), strict=True)):
+        if axis in axes:
+            is_alike = sizes == (_shape(padded.invars[0])[axis], _shape(exact.invars[0])[axis])
+        else:
+            is_alike = sizes[0] == sizes[1]
+        if not is_alike:
             return False
     return True
 

@@ -1,9 +1,8 @@
-"""The nodes that `shared=` picks out. Their values are one flat vector, and the rest of each is its metadata."""
+"""Describes the nodes that `shared=` picks. Their values are one flat vector, and the rest of each is its metadata."""
 
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -17,7 +16,7 @@ from jaxloupe._compat import arrays
 from jaxloupe.core.grouping import Numbered
 from jaxloupe.frameworks import nnx
 from jaxloupe.pytree import device, host
-from jaxloupe.pytree.edges import Lengths, clamped
+from jaxloupe.pytree.edges import Lengths, clamped_indices
 from jaxloupe.pytree.fields import fields, is_leaf, name_of, with_fields
 from jaxloupe.pytree.fixed import Fixed
 from jaxloupe.pytree.groups.classes import Rows, value_key
@@ -32,7 +31,7 @@ from jaxloupe.pytree.leaves import (
     type_of,
 )
 from jaxloupe.pytree.placement import placement_of
-from jaxloupe.pytree.skeleton import Label
+from jaxloupe.pytree.skeleton import Ignored
 
 Vector = Inexact[Array, " values"]
 
@@ -46,7 +45,7 @@ def is_float(leaf: Any) -> bool:
 
 
 class Parameter:
-    """All of one node but its values. Those are its floating arrays or, if it has none, its Python floats."""
+    """Describes one parameter without its values, which are its floating arrays or, if it has none, its floats."""
 
     def __init__(self, node: Any, value_field_alone: bool = False) -> None:
         """With `value_field_alone`, any array outside the field `value` is metadata."""
@@ -55,80 +54,91 @@ class Parameter:
                 f"shared picked {describe(node)}, which has no identity to tie by. Pick the nodes or the arrays"
                 " that hold the parameters."
             )
-        leaves, treedef = jax.tree.flatten(node)
-        is_value = is_float_array if any(map(is_float_array, leaves)) else is_float
-        self._treedef: Any = treedef
         self.type_name = "Array" if is_array(node) else type(node).__name__
         self.is_variable = nnx.is_variable(node)
-        self._places = [place for place, leaf in enumerate(leaves) if is_value(leaf)]
         self._value_field_alone = value_field_alone
+
+        leaves, treedef = jax.tree.flatten(node)
+        is_value = is_float_array if any(map(is_float_array, leaves)) else is_float
+        positions = [position for position, leaf in enumerate(leaves) if is_value(leaf)]
         if value_field_alone:
             paths = [keys for keys, _ in jax.tree.leaves_with_path(node)]
-            self._places = [place for place in self._places if name_of(paths[place][0]) == "value"]
-        self._others = list(leaves)
-        for place in self._places:
-            self._others[place] = None
-        self.types = [type_of(leaves[place]) for place in self._places]
-        try:
-            for leaf in self._others:
-                if not is_array(leaf):
-                    refuse_foreign_array(leaf)
-        except LeafError as error:
-            raise ValueError(
-                f"tree_group failed at a value of a shared {type(node).__name__}: {error.message}"
-            ) from None
+            positions = [position for position in positions if name_of(paths[position][0]) == "value"]
+        self._treedef: Any = treedef
+        self._value_positions = positions
+        self.types = [type_of(leaves[position]) for position in positions]
+        """The type of each value."""
+        self._other_leaves = list(leaves)
+        for position in positions:
+            self._other_leaves[position] = None
+        _refuse_foreign_arrays(self._other_leaves, node)
 
-        named = {} if is_leaf(node) else fields(node)
-        children = {id(child) for child in jax.tree.leaves(node, lambda inner: inner is not node)}
-        with_values = [
-            name
-            for name, value in named.items()
-            if id(value) in children and any(map(is_value, jax.tree.leaves(value)))
-        ]
-        value_fields = ["value"] if value_field_alone else with_values
-        self.metadata = {name: value for name, value in named.items() if name not in value_fields}
-        self.children = {name for name, value in self.metadata.items() if id(value) in children}
+        self.metadata: dict[str, Any] = {}
+        self.child_metadata: set[str] = set()
         """The names of the metadata that is not static."""
+        child_ids = set(map(id, jax.tree.leaves(node, lambda inner: inner is not node)))
+        node_fields = {} if is_leaf(node) else fields(node)
+        for name, field in node_fields.items():
+            is_child = id(field) in child_ids
+            if value_field_alone:
+                holds_values = name == "value"
+            else:
+                holds_values = is_child and any(map(is_value, jax.tree.leaves(field)))
+            if holds_values:
+                continue
+            self.metadata[name] = field
+            if is_child:
+                self.child_metadata.add(name)
 
     @functools.cached_property
     def value_paths(self) -> list[tuple[Any, ...]]:
-        paths = [keys for keys, _ in jax.tree.leaves_with_path(self.node([0] * len(self.types)))]
-        return [paths[place] for place in self._places]
+        paths = [keys for keys, _ in jax.tree.leaves_with_path(self.build([0] * len(self.types)))]
+        return [paths[position] for position in self._value_positions]
 
     def abstract_values(self, dtype: Any = None) -> list[jax.ShapeDtypeStruct]:
         if dtype is not None:
             return [jax.ShapeDtypeStruct(value.shape, dtype) for value in self.types]
         return [jax.ShapeDtypeStruct(value.shape, value.dtype, weak_type=value.weak) for value in self.types]
 
-    def of(self, node: Any) -> Parameter:
+    def for_node(self, node: Any) -> Parameter:
         """Returns the description of another node, whose values are found by the same rule."""
         return Parameter(node, self._value_field_alone)
 
     def values_of(self, node: Any) -> list[Any]:
         leaves = jax.tree.leaves(node)
-        return [leaves[place] for place in self._places]
+        return [leaves[position] for position in self._value_positions]
 
-    def node(self, values: Iterable[Any]) -> Any:
-        leaves = list(self._others)
-        for place, value in zip(self._places, values, strict=True):
-            leaves[place] = value
+    def build(self, values: Iterable[Any]) -> Any:
+        """Returns a new node with these values."""
+        leaves = list(self._other_leaves)
+        for position, value in zip(self._value_positions, values, strict=True):
+            leaves[position] = value
         return self._treedef.unflatten(leaves)
 
-    def blank(self, values: Iterable[Any]) -> Any:
+    def build_without_metadata(self, values: Iterable[Any]) -> Any:
         """Without its metadata."""
-        node = self.node(values)
+        node = self.build(values)
+        names: Iterable[str] = self.metadata
         if self.is_variable:
-            node = nnx.with_metadata(node, {})
-            return with_fields(node, dict.fromkeys(self.children, Label(0))) if self.children else node
-        return with_fields(node, dict.fromkeys(self.metadata, Label(0))) if self.metadata else node
+            node, names = nnx.with_metadata(node, {}), self.child_metadata
+        return with_fields(node, dict.fromkeys(names, Ignored(0))) if names else node
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """The structure of an Equinox module does not survive pickling, though the module does."""
-        return Parameter, (self.node(self.abstract_values()), self._value_field_alone)
+        # The structure of an Equinox module does not survive pickling, though the module does.
+        return Parameter, (self.build(self.abstract_values()), self._value_field_alone)
 
     @property
     def key(self) -> Hashable:
-        return Fixed((self._treedef, self._others, self.types))
+        return Fixed((self._treedef, self._other_leaves, self.types))
+
+
+def _refuse_foreign_arrays(leaves: Sequence[Any], node: Any) -> None:
+    try:
+        for leaf in leaves:
+            if not is_array(leaf):
+                refuse_foreign_array(leaf)
+    except LeafError as error:
+        raise ValueError(f"tree_group failed at a value of a shared {type(node).__name__}: {error.message}") from None
 
 
 class ValueOf(NamedTuple):
@@ -141,52 +151,70 @@ class ValueOf(NamedTuple):
 class Parameters:
     """All the parameters, in the vector's order. It is static: the vector is kept beside it."""
 
-    def __init__(self, each: Sequence[Parameter], paths: Sequence[str], held_values: Sequence[ValueOf] = ()) -> None:
-        """`paths` say where each was found. `held_values` are the arrays that members hold without their parameter."""
-        self.each, self.paths, self.held_values = each, paths, held_values
-        bare = [Parameter(each[number].abstract_values()[index]) for number, index in held_values]
-        self.held = [*each, *bare]
-        """What a member's slot can hold. A held value is like a parameter that is a bare array."""
-        sizes = [[math.prod(value.shape) for value in parameter.types] for parameter in each]
-        ends = itertools.accumulate(itertools.chain.from_iterable(sizes), initial=0)
-        self.starts = [[next(ends) for _ in values] for values in sizes]
-        """For each of `held`, where in the vector each of its values starts."""
-        self.size = next(ends)
-        self.starts += [[self.starts[number][index]] for number, index in held_values]
+    def __init__(self, entries: Sequence[Parameter], paths: Sequence[str], bare_values: Sequence[ValueOf] = ()) -> None:
+        self.entries = entries
+        """The parameters. A parameter's *number* is its index here."""
+        self.paths = paths
+        """Where each was found."""
+        self.bare_values = bare_values
+        """The arrays that members hold without their parameter, as evermore's modifiers do."""
+        self.slot_entries = list(entries)
+        """All that a member's slot can hold: the parameters, and then each bare value as a parameter of its own."""
+        self.starts: list[list[int]] = []
+        """For each of `slot_entries`, where in the vector each of its values starts."""
+        self.size = 0
+
+        dtypes = set()
+        for parameter in entries:
+            self.starts.append([])
+            for value in parameter.types:
+                self.starts[-1].append(self.size)
+                self.size += math.prod(value.shape)
+                dtypes.add(value.dtype)
+        for number, index in bare_values:
+            self.slot_entries.append(Parameter(entries[number].abstract_values()[index]))
+            self.starts.append([self.starts[number][index]])
         with jax.numpy_dtype_promotion("standard"):
-            self._dtype = jnp.result_type(*{value.dtype for parameter in each for value in parameter.types}, float)
-        self.has_variables = any(parameter.is_variable for parameter in each)
-        self._codes: dict[Hashable, Rows] = {}
+            self._dtype = jnp.result_type(*dtypes, float)
+        self.has_variables = any(parameter.is_variable for parameter in entries)
+        self._metadata_codes: dict[Hashable, Rows] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Parameters, (self.each, self.paths, self.held_values)  # Without what is cached.
+        return Parameters, (self.entries, self.paths, self.bare_values)  # Without what is cached.
 
-    def held_in(self, vector: Vector | None) -> Parameters:
-        """A vector that has been cast, as by `tree_cast`, gives its dtype to all the values."""
+    def with_dtype_of(self, vector: Vector | None) -> Parameters:
+        """Returns the parameters with the dtype of a vector that has been cast, as by `tree_cast`."""
         dtype = getattr(vector, "dtype", self._dtype)
         if dtype == self._dtype or not jnp.issubdtype(dtype, jnp.inexact):
             return self
-        cast = [parameter.of(parameter.node(parameter.abstract_values(dtype))) for parameter in self.each]
-        return Parameters(cast, self.paths, self.held_values)
+        cast = [parameter.for_node(parameter.build(parameter.abstract_values(dtype))) for parameter in self.entries]
+        return Parameters(cast, self.paths, self.bare_values)
 
     def with_metadata(self, changed: Mapping[int, dict[str, Any]]) -> Parameters:
         """Returns a copy in which the NNX Variables of these numbers have other metadata."""
-        each = list(self.each)
+        entries = list(self.entries)
         for number, metadata in changed.items():
-            each[number] = Parameter(nnx.with_metadata(each[number].node(each[number].abstract_values()), metadata))
-        return Parameters(each, self.paths, self.held_values)
+            variable = entries[number].build(entries[number].abstract_values())
+            entries[number] = Parameter(nnx.with_metadata(variable, metadata))
+        return Parameters(entries, self.paths, self.bare_values)
 
     @functools.cached_property
     def key(self) -> Hashable:
-        return tuple(parameter.key for parameter in self.each), tuple(self.paths), tuple(self.held_values)
+        return tuple(parameter.key for parameter in self.entries), tuple(self.paths), tuple(self.bare_values)
+
+    def values_of(self, nodes: Sequence[Any]) -> list[Any]:
+        """Returns the values of a node for each parameter, in the vector's order."""
+        values = []
+        for parameter, node in zip(self.entries, nodes, strict=True):
+            values += parameter.values_of(node)
+        return values
 
     def vector_of(self, nodes: Sequence[Any]) -> Vector:
-        values = [x for parameter, node in zip(self.each, nodes, strict=True) for x in parameter.values_of(node)]
-        return joined(values, self._dtype)
+        return join_values(self.values_of(nodes), self._dtype)
 
     def nodes(self, vector: Vector) -> list[Any]:
         """Returns new parameters with these values."""
-        on_host = host.suits_host(vector, len(self.each))
+        on_host = host.suits_host(vector, len(self.entries))
         source: Any = np.asarray(vector) if on_host else vector
 
         def value(start: int, like: LeafType) -> Any:
@@ -198,60 +226,71 @@ class Parameters:
             part = part if jnp.issubdtype(like.dtype, jnp.complexfloating) else part.real
             return arrays.from_host([np.array(part, like.dtype)], like.weak, placement_of(vector), copy=False)[0]
 
-        pairs = zip(self.each, self.starts, strict=False)
-        return [parameter.node(map(value, starts, parameter.types)) for parameter, starts in pairs]
+        pairs = zip(self.entries, self.starts, strict=False)
+        return [parameter.build(map(value, starts, parameter.types)) for parameter, starts in pairs]
 
-    def with_held_values(self, nodes: Sequence[Any]) -> list[Any]:
-        """Returns an object for each of `held`, given one for each parameter."""
-        return [*nodes, *(self.each[number].values_of(nodes[number])[index] for number, index in self.held_values)]
+    def slot_contents(self, nodes: Sequence[Any]) -> list[Any]:
+        """Returns an object for each of `slot_entries`, given one for each parameter."""
+        contents = list(nodes)
+        for number, index in self.bare_values:
+            contents.append(self.entries[number].values_of(nodes[number])[index])
+        return contents
 
-    def holdings_of(self, number: int) -> list[int]:
-        """Returns the places in `held` of one parameter and of its values."""
-        values = enumerate(self.held_values, len(self.each))
-        return [number, *(place for place, value in values if value.parameter == number)]
+    def slot_entries_of(self, number: int) -> list[int]:
+        """Returns the indices in `slot_entries` of one parameter and of its bare values."""
+        values = enumerate(self.bare_values, len(self.entries))
+        return [number, *(index for index, value in values if value.parameter == number)]
 
-    def number_at(self, place: int) -> int:
-        """Of the parameter that has this place in the vector."""
-        starts = enumerate(self.starts[: len(self.each)])
-        return max(number for number, values in starts if values and values[0] <= place)
+    def number_at(self, index: int) -> int:
+        """Returns the number of the parameter at an index of the vector."""
+        starts = enumerate(self.starts[: len(self.entries)])
+        return max(number for number, value_starts in starts if value_starts and value_starts[0] <= index)
 
     def lengths(self, numbers: Rows, value: int) -> Lengths:
-        """The shapes of these parameters' value number `value`."""
-        return self._each_once(numbers, lambda number: self.held[number].types[value].shape)
+        """Returns the shape of value number `value` for each of these slot entries."""
+        return self._tabulate(numbers, lambda number: self.slot_entries[number].types[value].shape)
 
     def is_weak(self, numbers: Rows, value: int) -> bool:
-        return all(self.held[number].types[value].weak for number in np.unique(numbers))
+        return all(self.slot_entries[number].types[value].weak for number in np.unique(numbers))
 
-    def places(self, numbers: Rows, value: int, shape: tuple[int, ...]) -> Int[np.ndarray, "n ..."]:
-        """Where in the vector each element of that value is. A shorter value repeats its edge."""
+    def vector_indices(self, numbers: Rows, value: int, shape: tuple[int, ...]) -> Int[np.ndarray, "n ..."]:
+        """Returns where in the vector each element of that value is, padded to `shape` by repeating its edge."""
         lengths = self.lengths(numbers, value)
-        column = (-1, *[1] * len(shape))
-        places = np.zeros((len(numbers), *shape), np.int32)
+        per_row = (-1, *[1] * len(shape))
+        indices = np.zeros((len(numbers), *shape), np.int32)
         for axis, size in enumerate(shape):
-            places = places * lengths[:, axis].reshape(column) + clamped(lengths, axis, size)
-        return places + self._each_once(numbers, lambda number: self.starts[number][value]).reshape(column)
+            indices = indices * lengths[:, axis].reshape(per_row) + clamped_indices(lengths, axis, size)
+        return indices + self._tabulate(numbers, lambda number: self.starts[number][value]).reshape(per_row)
 
-    def codes(self, name: str, key: Callable[[Any], Hashable] = value_key) -> Rows:
-        """Returns a number for each of `held`, equal where this metadata has an equal key, and -1 without it."""
-        if (name, key) not in self._codes:
-            number = Numbered()
-            codes = [number(key(each.metadata[name])) if name in each.metadata else -1 for each in self.held]
-            self._codes[name, key] = np.array(codes, np.int32)
-        return self._codes[name, key]
+    def metadata_codes(self, name: str, key: Callable[[Any], Hashable] = value_key) -> Rows:
+        """Returns a code for each slot entry: equal where this metadata has an equal key, and -1 where it is absent."""
+        if (name, key) not in self._metadata_codes:
+            code_of = Numbered()
+            codes = [
+                code_of(key(entry.metadata[name])) if name in entry.metadata else -1 for entry in self.slot_entries
+            ]
+            self._metadata_codes[name, key] = np.array(codes, np.int32)
+        return self._metadata_codes[name, key]
 
-    def names(self, numbers: Rows) -> list[str]:
-        return list(dict.fromkeys(name for number in np.unique(numbers) for name in self.held[number].metadata))
+    def metadata_names(self, numbers: Rows) -> list[str]:
+        """Returns the names of the metadata that any of these slot entries has."""
+        metadata: dict[str, Any] = {}
+        for number in np.unique(numbers):
+            metadata.update(self.slot_entries[number].metadata)
+        return list(metadata)
 
     @staticmethod
-    def _each_once(numbers: Rows, fun: Callable[[int], Any]) -> Int[np.ndarray, "n ..."]:
+    def _tabulate(numbers: Rows, fun: Callable[[int], Any]) -> Int[np.ndarray, "n ..."]:
+        """Returns `fun(number)` for each number, with one call for each distinct one."""
         distinct, inverse = np.unique(numbers, return_inverse=True)
         return np.array([fun(number) for number in distinct.tolist()], np.int32)[inverse]
 
 
-def joined(values: Sequence[Any], dtype: Any) -> Vector:
+def join_values(values: Sequence[Any], dtype: Any) -> Vector:
     """Returns the elements of these arrays and numbers as one vector."""
     if any(isinstance(value, jax.ShapeDtypeStruct) for value in values):
-        return jax.ShapeDtypeStruct((sum(math.prod(type_of(value).shape) for value in values),), dtype)  # type: ignore[return-value]
+        size = sum(math.prod(type_of(value).shape) for value in values)
+        return jax.ShapeDtypeStruct((size,), dtype)  # type: ignore[return-value]
     if all(map(host.suits_host, values)):
         flat = np.concatenate([np.empty(0, dtype), *(np.asarray(value, dtype).ravel() for value in values)])
         placement = next(filter(None, map(placement_of, values)), None)
@@ -261,19 +300,19 @@ def joined(values: Sequence[Any], dtype: Any) -> Vector:
 
 def _flat(value: Any, dtype: Any) -> Vector:
     for axis in range(value.ndim):
-        value = device.whole_along(value, axis)
+        value = device.replicate_axis(value, axis)
     return device.as_type(value, dtype, False).ravel()
 
 
-def gathered(vector: Vector, places: Sequence[Int[np.ndarray, "..."]]) -> list[Inexact[Array, "..."]]:
-    """By one gather, since each would be a scatter in the gradient, and those are slow to compile."""
-    if not places:
+def gather_values(vector: Vector, indices: Sequence[Int[np.ndarray, "..."]]) -> list[Inexact[Array, "..."]]:
+    """Returns `vector[index]` for each index, by one gather. Each gather is a slow-to-compile scatter in a gradient."""
+    if not indices:
         return []
     if isinstance(vector, jax.ShapeDtypeStruct):
-        return [vector.update(shape=own.shape) for own in places]
+        return [vector.update(shape=index.shape) for index in indices]
     if host.suits_host(vector, len(vector)):
         source, placement = np.asarray(vector), placement_of(vector)
-        return [arrays.from_host([np.asarray(source[own])], False, placement, copy=False)[0] for own in places]
-    flat = device.rows_of(vector, np.concatenate([own.ravel() for own in places]))
-    parts = jax.lax.split(flat, [own.size for own in places])
-    return [part.reshape(own.shape) for part, own in zip(parts, places, strict=True)]
+        return [arrays.from_host([np.asarray(source[index])], False, placement, copy=False)[0] for index in indices]
+    flat = device.take_rows(vector, np.concatenate([index.ravel() for index in indices]))
+    parts = jax.lax.split(flat, [index.size for index in indices])
+    return [part.reshape(index.shape) for part, index in zip(parts, indices, strict=True)]

@@ -20,39 +20,40 @@ from jaxloupe.pytree.groups.batches import batches_of
 from jaxloupe.pytree.groups.inputs import Inputs
 from jaxloupe.pytree.groups.kinds import Kind
 from jaxloupe.pytree.groups.parameters import Parameter, Parameters, Vector
-from jaxloupe.pytree.groups.running import BatchJob, run
+from jaxloupe.pytree.groups.running import BatchJob, run_jobs
 from jaxloupe.pytree.groups.sorter import Sorter
 from jaxloupe.pytree.groups.tracing import Batch, MemberCall
 from jaxloupe.pytree.groups.varying import Varying
 from jaxloupe.pytree.leaves import describe, is_data
-from jaxloupe.pytree.skeleton import Slot, fleshed_out
+from jaxloupe.pytree.skeleton import Slot, fill_skeleton
 
-_kinds = weakref.WeakKeyDictionary[Parameters, list[Kind]]()
+_kinds_cache = weakref.WeakKeyDictionary[Parameters, list[Kind]]()
 """A fit traces several times, and sorting thousands of parameters takes longer than tracing for them."""
 
 
 def batches_for(parameters: Parameters, vector: Vector, call: MemberCall) -> list[Batch]:
     batches = []
     for inputs in _as_members(parameters, vector):
-        example = parameters.each[inputs.kind.positions[0]]
+        example = parameters.entries[inputs.kind.positions[0]]
         if example.types:
             batches += batches_of([inputs], call._replace(fn=_for_each_element(call.fn, example)))
     return batches
 
 
 def _as_members(parameters: Parameters, vector: Vector) -> list[Inputs]:
-    if parameters not in _kinds:
-        forms = Sorter(broadcast=False, pad=True).forms_of(parameters.each)
+    """Returns the parameters sorted into kinds, as members that each consist of one slot."""
+    if parameters not in _kinds_cache:
+        forms = Sorter(broadcast=False, pad=True).forms_of(parameters.entries)
         by_form = [np.array(numbers, np.int32) for numbers in grouped(range(len(forms)), forms.__getitem__).values()]
-        _kinds[parameters] = [Kind(numbers, numbers[:, None], {}, [()]) for numbers in by_form]
+        _kinds_cache[parameters] = [Kind(numbers, numbers[:, None], {}, [()]) for numbers in by_form]
     return [
-        Inputs(kind, Slot(0), parameters, vector, parameters.each[kind.positions[0]].type_name)
-        for kind in _kinds[parameters]
+        Inputs(kind, Slot(0), parameters, vector, parameters.entries[kind.positions[0]].type_name)
+        for kind in _kinds_cache[parameters]
     ]
 
 
 def _for_each_element(fn: Callable[..., PyTree], example: Parameter) -> Callable[..., PyTree]:
-    """Returns `fn` for parameters like `example`, with each part of its result as one entry for each element."""
+    """Wraps `fn` so that each part of its result is a vector, with an entry for each element of the parameter."""
 
     def values_of(node: Any) -> list[Any]:
         # By path, since stand-ins for metadata shift the positions of leaves.
@@ -67,14 +68,14 @@ def _for_each_element(fn: Callable[..., PyTree], example: Parameter) -> Callable
                 return False
             return all(value is not None for value in values_of(node))
 
-        def flat(part: Any) -> Shaped[Array, " elements"]:
+        def flatten_part(part: Any) -> Shaped[Array, " elements"]:
             values = values_of(part) if is_like_parameter(part) else [part] * len(shapes)
             return jnp.concatenate([_broadcast(x, shape).ravel() for x, shape in zip(values, shapes, strict=True)])
 
         def is_part(node: Any) -> bool:
             return node is None or issubclass(type(node), Varying) or is_like_parameter(node)
 
-        return jax.tree.map(flat, fn(parameter, *args), is_leaf=is_part)
+        return jax.tree.map(flatten_part, fn(parameter, *args), is_leaf=is_part)
 
     return flat_fn
 
@@ -86,18 +87,19 @@ def _broadcast(value: Any, shape: tuple[int, ...]) -> Shaped[Array, "..."]:
     return jnp.broadcast_to(jnp.asarray(value), shape)
 
 
-def laid_out(batches: Sequence[Batch], parameters: Parameters, vector: Vector, call: MemberCall) -> PyTree:
+def run_in_vector_order(batches: Sequence[Batch], parameters: Parameters, vector: Vector, call: MemberCall) -> PyTree:
     """Runs the batches, and returns each array of their result in the vector's order."""
     results.check_alike(batches, call)
-    sizes = [sum(math.prod(value.shape) for value in parameter.types) for parameter in parameters.each]
-    found = run([BatchJob(batch, batch.rows) for batch in batches], vector)
+    # A padded batch has more entries than its parameters have elements, and a gather leaves those out.
+    sizes = [sum(math.prod(value.shape) for value in parameter.types) for parameter in parameters.entries]
+    batch_results = run_jobs([BatchJob(batch, batch.rows) for batch in batches], vector)
     vectors = []
-    for parts in zip(*found, strict=True):
+    for parts in zip(*batch_results, strict=True):
         sources, offset = np.zeros(parameters.size, np.int32), 0
         for batch, part in zip(batches, parts, strict=True):
             for row, number in enumerate(batch.positions.tolist()):
                 start, first = parameters.starts[number][0], offset + row * part.shape[1]
                 sources[start : start + sizes[number]] = np.arange(first, first + sizes[number])
             offset += part.size
-        vectors.append(device.rows_of(jnp.concatenate([part.ravel() for part in parts]), sources))
-    return fleshed_out(batches[0].treedef.unflatten(vectors))
+        vectors.append(device.take_rows(jnp.concatenate([part.ravel() for part in parts]), sources))
+    return fill_skeleton(batches[0].treedef.unflatten(vectors))

@@ -1,4 +1,4 @@
-"""What `shared=` means: which nodes are the parameters, and where the members hold them."""
+"""Interprets `shared=`: finds which nodes are the parameters, and where the members hold them."""
 
 from __future__ import annotations
 
@@ -35,48 +35,55 @@ class Ties:
         self.is_by_predicate = shared is not None and _is_predicate(shared)
         self._paths: list[str] = []
         self._numbers: dict[int, int] = {}
-        self._values: dict[int, list[ValueOf]] = {}
+        """Each parameter's number, by the id of its node."""
+        self._value_owners: dict[int, list[ValueOf]] = {}
         """By the id of an array, the parameters that have it as a value."""
-        self._each: list[Parameter] = []
+        self._entries: list[Parameter] = []
         if shared is None:
             self.skeletons = [Skeleton(member, None, ignore) for member in members]
         elif self.is_by_predicate:
-            self.skeletons = self._picked_by(shared, members, ignore)
+            self.skeletons = self._skeletons_by_predicate(shared, members, ignore)
         else:
             self._add_all(shared)
             self.skeletons = [Skeleton(member, self.is_parameter_or_value, ignore) for member in members]
 
-        held_values: dict[ValueOf, int] = {}
-        self.held = [[self._holding(node, held_values) for node in each.parameters] for each in self.skeletons]
-        """For each slot of each member, the place in `parameters.held` of what is there."""
-        self.parameters = Parameters(self._each, self._paths, list(held_values))
+        bare_values: dict[ValueOf, int] = {}
+        self.slots: list[list[int]] = []
+        """What each slot of each member holds, as an index into `parameters.slot_entries`."""
+        for skeleton in self.skeletons:
+            self.slots.append([self._slot_entry(node, bare_values) for node in skeleton.parameters])
+        self.parameters = Parameters(self._entries, self._paths, list(bare_values))
 
     def is_parameter_or_value(self, node: object) -> bool:
-        return id(node) in self._numbers or id(node) in self._values
+        return id(node) in self._numbers or id(node) in self._value_owners
 
     def is_tied_by_value(self, variable: Any) -> bool:
-        """Whether a Variable that is not in `shared`, such as a copy of one, holds the value of one that is."""
-        return not self.is_by_predicate and id(variable.get_raw_value()) in self._values
+        """Returns whether a Variable outside `shared`, such as a copy of one, holds the value of one inside it."""
+        return not self.is_by_predicate and id(variable.get_raw_value()) in self._value_owners
 
     def number_of(self, node: object) -> int:
         """Returns the number of the parameter that `node` is, or is a value of."""
-        return self._numbers[id(node)] if id(node) in self._numbers else self._values[id(node)][0].parameter
+        return self._numbers[id(node)] if id(node) in self._numbers else self._value_owners[id(node)][0].parameter
 
     def start_values(self) -> dict[int, tuple[weakref.ref[Any], int]]:
-        pairs = enumerate(zip(self._each, self.nodes, strict=True))
-        values = [(value, number) for number, (each, node) in pairs for value in each.values_of(node)]
-        return {id(value): (weakref.ref(value), number) for value, number in values if type(value) is concrete_type()}
+        """Returns the parameters' concrete arrays by id, each as a weak reference with its parameter's number."""
+        values = {}
+        for number, (parameter, node) in enumerate(zip(self._entries, self.nodes, strict=True)):
+            for value in parameter.values_of(node):
+                if type(value) is concrete_type():
+                    values[id(value)] = weakref.ref(value), number
+        return values
 
     def _add(self, node: Any, path: str) -> None:
         number = len(self.nodes)
         parameter = Parameter(node, value_field_alone=not self.is_by_predicate and _has_value_field(node))
         self.nodes.append(node)
         self._paths.append(path)
-        self._each.append(parameter)
+        self._entries.append(parameter)
         self._numbers.setdefault(id(node), number)
         for index, value in enumerate(parameter.values_of(node)):
             if is_float_array(value):  # A Python float has no identity.
-                self._values.setdefault(id(value), []).append(ValueOf(number, index))
+                self._value_owners.setdefault(id(value), []).append(ValueOf(number, index))
 
     def _add_all(self, shared: PyTree) -> None:
         tree = list(shared) if isinstance(shared, Iterator | ValuesView) else shared
@@ -85,39 +92,45 @@ class Ties:
                 self._add(node, path_text("shared", keys))
         if not self.nodes and jax.tree.leaves(tree):
             raise TypeError(f"{_USAGE}, but {_outline(shared)} holds no floating array.")
-        for owners in self._values.values():
+        for owners in self._value_owners.values():
             self._refuse_if_several(owners)
 
-    def _picked_by(
+    def _skeletons_by_predicate(
         self, predicate: Callable[[Any], bool], members: Sequence[PyTree], ignore: Collection[str]
     ) -> list[Skeleton]:
         skeletons = [Skeleton(member, predicate, ignore) for member in members]
         for position, skeleton in enumerate(skeletons):
-            if any(id(node) not in self._numbers for node in skeleton.parameters):
-                for keys, slot in jax.tree.leaves_with_path(skeleton.tree, lambda node: type(node) is Slot):
-                    if type(slot) is Slot and id(skeleton.parameters[slot.number]) not in self._numbers:
-                        self._add(skeleton.parameters[slot.number], path_text("members", (position, *keys)))
+            if all(id(node) in self._numbers for node in skeleton.parameters):
+                continue  # Paths are slow to make, and only a new parameter needs one.
+            for keys, slot in jax.tree.leaves_with_path(skeleton.tree, lambda node: type(node) is Slot):
+                if type(slot) is Slot and id(skeleton.parameters[slot.number]) not in self._numbers:
+                    self._add(skeleton.parameters[slot.number], path_text("members", (position, *keys)))
         _check_innermost(self.nodes, skeletons, predicate)
-        return [self._with_modifiers_tied(*pair, ignore) for pair in zip(members, skeletons, strict=True)]
+        pairs = zip(members, skeletons, strict=True)
+        return [self._with_modifiers_tied(member, skeleton, ignore) for member, skeleton in pairs]
 
     def _with_modifiers_tied(self, member: PyTree, skeleton: Skeleton, ignore: Collection[str]) -> Skeleton:
-        """A function picks objects. Any other bare array may as well be the template that a parameter started from."""
+        """Returns the skeleton with slots also for the parameter values that evermore's modifiers hold.
+
+        A predicate picks only objects. Any other bare array may be the template that a parameter started from.
+        """
         modifiers = outermost(skeleton.tree, evermore.modifier_types())
-        values = {id(modifier.value) for modifier in modifiers if id(modifier.value) in self._values}
+        values = {id(modifier.value) for modifier in modifiers if id(modifier.value) in self._value_owners}
         if not values:
             return skeleton
         return Skeleton(member, lambda node: id(node) in self._numbers or id(node) in values, ignore)
 
-    def _holding(self, node: Any, held_values: dict[ValueOf, int]) -> int:
+    def _slot_entry(self, node: Any, bare_values: dict[ValueOf, int]) -> int:
+        """Returns the index in `Parameters.slot_entries` for a node, and adds a new bare value to `bare_values`."""
         if id(node) in self._numbers:
             return self._numbers[id(node)]
-        owners = self._values[id(node)]
+        owners = self._value_owners[id(node)]
         self._refuse_if_several(owners)
-        return len(self.nodes) + held_values.setdefault(owners[0], len(held_values))
+        return len(self.nodes) + bare_values.setdefault(owners[0], len(bare_values))
 
     def _refuse_if_several(self, owners: Sequence[ValueOf]) -> None:
         if len(owners) > 1:
-            names = VectorNames(Parameters(self._each, self._paths)).parameters
+            names = VectorNames(Parameters(self._entries, self._paths)).parameters
             first, second = (names[owner.parameter] for owner in owners[:2])
             raise ValueError(
                 f"The parameters {first!r} and {second!r} hold one array, so a member that holds it could mean"
@@ -126,7 +139,7 @@ class Ties:
 
 
 def _is_predicate(shared: Any) -> bool:
-    """Modules and Variables can be called too, and are parameters."""
+    """Tells a predicate from a pytree of parameters. Modules and Variables are callable too, but are parameters."""
     if isinstance(shared, type):
         raise TypeError(f"{_USAGE}, not the class {shared.__name__}.")
     if not callable(shared) or isinstance(shared, nnx.node_types()):
@@ -149,9 +162,13 @@ def _outline(shared: Any) -> str:
 def _parameters_in(node: Any, keys: KeyPath, in_module: bool = False) -> Iterator[tuple[KeyPath, Any]]:
     """Yields the Variables, the nodes that wrap one value and the other floating arrays, in JAX's order."""
     if nnx.is_variable(node):
-        if not all(is_data(leaf) and not _is_floating(leaf) for leaf in jax.tree.leaves(node)):
+        holds_only_integers = all(is_data(leaf) and not _is_floating(leaf) for leaf in jax.tree.leaves(node))
+        if not holds_only_integers:
             yield keys, node
-    elif variables := _variables_of_module(node):  # The bare arrays beside them are its constants.
+        return
+
+    variables = _variables_of_module(node)
+    if variables:  # The bare arrays beside them are the module's constants.
         for inner_keys, variable in variables:
             yield from _parameters_in(variable, (*keys, *inner_keys))
     elif evermore.is_modifier(node):
@@ -172,12 +189,13 @@ def _is_floating(leaf: Any) -> bool:
 
 
 def _variables_of_module(node: Any) -> list[tuple[KeyPath, Any]]:
-    found = nnx.walk(node) if isinstance(node, nnx.node_types()) else ()
-    return [(keys, inner) for keys, inner in found if nnx.is_variable(inner)]
+    if not isinstance(node, nnx.node_types()):
+        return []
+    return [(keys, inner) for keys, inner in nnx.walk(node) if nnx.is_variable(inner)]
 
 
 def _wraps_one_value(node: Any) -> bool:
-    """Whether it is a node such as `Param(value, name="mu", lower=0.0)`."""
+    """Returns whether a node is like `Param(value, name="mu", lower=0.0)`."""
     if is_leaf(node) or isinstance(node, Mapping | Sequence):
         return False
     if _has_value_field(node):
@@ -191,14 +209,14 @@ def _wraps_one_value(node: Any) -> bool:
 
 
 def _has_value_field(node: Any) -> bool:
-    """Then its other arrays are such things as bounds."""
+    """Returns whether a node has a floating array called `value`. Its other arrays, such as bounds, are metadata."""
     if is_leaf(node) or isinstance(node, Mapping | Sequence) or outermost(node, nnx.variable_types()):
         return False
     return is_float_array(fields(node).get("value"))
 
 
 def _refuse_if_hidden(leaf: Any, path: str) -> None:
-    """Passing over one of these would leave a parameter out of the fit."""
+    """Raises for a leaf of `shared` that looks like a parameter, since skipping it would leave it out of the fit."""
     if is_float(leaf):
         raise TypeError(f"`{path}` is the number {leaf}, which has no identity to tie by. Make an array of it.")
     if isinstance(leaf, Set):
@@ -212,7 +230,10 @@ def _refuse_if_hidden(leaf: Any, path: str) -> None:
 
 
 def _check_innermost(nodes: Sequence[Any], skeletons: Sequence[Skeleton], predicate: Callable[[Any], bool]) -> None:
-    held = {id(node) for node in nodes} | {id(variable) for skeleton in skeletons for variable in skeleton.variables}
+    """Raises if a picked node contains a parameter or a Variable that is also held somewhere else."""
+    seen_ids = set(map(id, nodes))
+    for skeleton in skeletons:
+        seen_ids.update(map(id, skeleton.variables))
     for node in nodes:
 
         def is_inner(inner: Any, node: Any = node) -> bool:
@@ -221,9 +242,9 @@ def _check_innermost(nodes: Sequence[Any], skeletons: Sequence[Skeleton], predic
         for keys, inner in jax.tree.leaves_with_path(node, is_inner):
             if not is_inner(inner):
                 continue
-            if id(inner) in held:
+            if id(inner) in seen_ids:
                 raise ValueError(
                     f"shared picked a {type(node).__name__} whose `{jax.tree_util.keystr(keys)}` is held elsewhere"
                     " too, and that tie would be lost. Pick the innermost nodes alone."
                 )
-            held.add(id(inner))
+            seen_ids.add(id(inner))

@@ -1,4 +1,4 @@
-"""Questions about the Jaxpr of a function of one member."""
+"""Inspects and trims the Jaxpr of a function of one member."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ from jaxloupe._compat import equations, jaxprs
 from jaxloupe.core import traits
 from jaxloupe.pytree.groups.classes import value_key
 
-BY_BIN = traits.ELEMENTWISE | traits.MARKERS | traits.RESHAPES - {"reshape"}
+NON_MIXING = traits.ELEMENTWISE | traits.MARKERS | traits.RESHAPES - {"reshape"}
 """The operations that never bring two elements of one array together."""
-_CHEAP = BY_BIN | traits.PLAIN_CALLS | traits.BRANCHES | {"slice"}
+_CHEAP = NON_MIXING | traits.PLAIN_CALLS | traits.BRANCHES | {"slice"}
 
 
 def _is_unrolled_scan(eqn: JaxprEqn) -> bool:
-    """Such as that of `jnp.polyval`, which evermore's morphing calls. XLA sees no loop there."""
+    """Returns whether XLA sees no loop in a scan, as in that of `jnp.polyval`, which evermore's morphing calls."""
     return eqn.primitive.name == "scan" and eqn.params["length"] <= eqn.params["unroll"]
 
 
@@ -28,8 +28,10 @@ def is_elementwise(jaxpr: Jaxpr) -> bool:
 
 
 def used_inputs(jaxpr: Jaxpr) -> list[bool]:
-    read = {id(var) for eqn in jaxpr.eqns for var in eqn.invars} | set(map(id, jaxpr.outvars))
-    return [id(var) in read for var in jaxpr.invars]
+    used_ids = set(map(id, jaxpr.outvars))
+    for eqn in jaxpr.eqns:
+        used_ids.update(map(id, eqn.invars))
+    return [id(var) in used_ids for var in jaxpr.invars]
 
 
 def constant_results(program: jaxprs.AnyJaxpr) -> list[Any]:
@@ -40,8 +42,8 @@ def constant_results(program: jaxprs.AnyJaxpr) -> list[Any]:
         if name in traits.BOUNDARIES:
             return results_of(jaxprs.bodies_of(eqn)[0], operands)
         is_exact_cast = name == "convert_element_type" and operands[0] in (0, 1)
-        is_idle_choice = name == "select_n" and len(set(operands[1:])) == 1
-        if name in ("broadcast_in_dim", traits.PROBE) or is_exact_cast or is_idle_choice:
+        has_equal_cases = name == "select_n" and len(set(operands[1:])) == 1
+        if name in ("broadcast_in_dim", traits.PROBE) or is_exact_cast or has_equal_cases:
             return operands[-1:]
         return [None] * len(eqn.outvars)
 
@@ -62,12 +64,14 @@ def before_broadcasting(program: jaxprs.AnyJaxpr, results: Sequence[int]) -> jax
     evermore broadcasts one factor to every bin, and multiplying the factors first is far less work.
     """
     jaxpr = jaxprs.opened(program)
-    makers = {var: eqn for eqn in jaxpr.eqns for var in eqn.outvars}
+    producers = {}
+    for eqn in jaxpr.eqns:
+        producers.update(dict.fromkeys(eqn.outvars, eqn))
     outputs = []
     for number in results:
         var: Any = jaxpr.outvars[number]
-        while not isinstance(var, Literal) and var in makers and _broadcasts_as_numpy_does(makers[var]):
-            var = makers[var].invars[0]
+        while not isinstance(var, Literal) and var in producers and _broadcasts_as_numpy_does(producers[var]):
+            var = producers[var].invars[0]
         outputs.append(var)
     return jaxprs.with_outputs(program, outputs)
 
@@ -79,10 +83,11 @@ def _broadcasts_as_numpy_does(eqn: JaxprEqn) -> bool:
     return axes == tuple(range(rank - len(axes), rank))
 
 
-def with_finite_slope(jaxpr: Jaxpr, input_number: int) -> list[bool]:
-    """Returns whether each result depends on an input. None do, if an operation on the way can have an infinite slope.
+def smoothly_dependent_results(jaxpr: Jaxpr, input_number: int) -> list[bool]:
+    """Returns for each result whether it depends on an input, through operations whose derivatives are all finite.
 
-    Only with such an operation can forward mode give a NaN where reverse mode gives none.
+    If one derivative can be infinite, all results count as False: forward mode could then give a NaN where reverse
+    mode gives none.
     """
     obstacles = []
 
@@ -124,7 +129,7 @@ def signature(body: jaxprs.SubJaxpr, inputs: Sequence[Hashable]) -> Hashable:
         if eqn.primitive.name == traits.PROBE:
             return operands
         bodies = [signature(inner, range(len(inner.jaxpr.invars))) for inner in jaxprs.bodies_of(eqn)]
-        # The thunks of derivative rules are among these. They are never equal, and may well differ.
+        # These include the thunks of custom derivatives, which are never equal. That is safe: the rules may differ.
         params = {**eqn.params, **equations.computing_parameters(eqn)}
         settings = [(key, value_key(value)) for key, value in params.items() if not jaxprs.has_jaxpr(value)]
         parts.append((eqn.primitive, *operands, *(var.aval for var in eqn.invars), *settings, *bodies))

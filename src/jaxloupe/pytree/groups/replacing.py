@@ -1,4 +1,4 @@
-"""From a stack that the user gives to `Groups.replace`, back to the form in which it is stored."""
+"""Turns a stack that the user gives to `Groups.replace` back into the form in which it is stored."""
 
 from __future__ import annotations
 
@@ -20,12 +20,17 @@ from jaxloupe.pytree.unstack import Stacked
 
 
 @dataclasses.dataclass
-class _Stored:
+class _StoredLeaf:
+    """Marks where a leaf of the stored stack is in the full one. All other leaves there must stay as they are."""
+
     position: int
 
 
-def stored_form(stack: PyTree, inputs: Inputs, number: int, lent: Container[tuple[int, ...]]) -> PyTree:
-    """`lent` has the stack, position and id of each tracer that stands for an unchanged parameter."""
+def stored_form(stack: PyTree, inputs: Inputs, number: int, our_tracers: Container[tuple[int, ...]]) -> PyTree:
+    """Returns stack `number` without its parameters and ignored fields, and raises if those were changed.
+
+    `our_tracers` has the stack, position and id of each tracer that `Groups.stacks` returned.
+    """
     count = len(inputs.rows)
     length = Stacked(stack, 0, f"Groups.replace, in stack {number},").length
     if length not in (None, count):
@@ -34,28 +39,28 @@ def stored_form(stack: PyTree, inputs: Inputs, number: int, lent: Container[tupl
         return with_integers_of(inputs.stack, Skeleton(stack).tree)
 
     leaves, treedef = jax.tree.flatten(inputs.stack)
-    old = inputs.whole(jax.tree.unflatten(treedef, map(_Stored, range(len(leaves)))))
-    for found in differences(old, stack, ("structure", "static")):
+    expected = inputs.full_stack(jax.tree.unflatten(treedef, map(_StoredLeaf, range(len(leaves)))))
+    difference = next(differences(expected, stack, ("structure", "static")), None)
+    if difference is not None:
         raise ValueError(
             f"Stack {number} has shared parameters, padding or ignored fields, so it must keep its structure, but"
-            f" {place(found.path)} is now {found.right}."
+            f" {place(difference.path)} is now {difference.right}."
         )
-    triples = zip(leaf_paths(old), jax.tree.leaves(old), jax.tree.leaves(stack), strict=True)
-    for position, (path, was, now) in enumerate(triples):
-        if not isinstance(was, _Stored):
-            if not _is_kept(was, now, (number, position, id(now)) in lent):
-                raise ValueError(
-                    f"In stack {number}, {place(path)} is a shared parameter or an ignored field, which `replace`"
-                    " cannot change. Use `with_vector` for parameters."
-                )
-        elif was.position in inputs.kind.lengths and np.shape(now) != leaves[was.position].shape:
-            raise ValueError(f"In stack {number}, {place(path)} is padded, so it must keep its shape.")
-        else:
-            leaves[was.position] = now
+    triples = zip(leaf_paths(expected), jax.tree.leaves(expected), jax.tree.leaves(stack), strict=True)
+    for position, (path, old, new) in enumerate(triples):
+        if isinstance(old, _StoredLeaf):
+            if old.position in inputs.kind.lengths and np.shape(new) != leaves[old.position].shape:
+                raise ValueError(f"In stack {number}, {place(path)} is padded, so it must keep its shape.")
+            leaves[old.position] = new
+        elif not _is_unchanged(old, new, (number, position, id(new)) in our_tracers):
+            raise ValueError(
+                f"In stack {number}, {place(path)} is a shared parameter or an ignored field, which `replace`"
+                " cannot change. Use `with_vector` for parameters."
+            )
     return with_integers_of(inputs.stack, jax.tree.unflatten(treedef, leaves))
 
 
-def _is_kept(was: Any, now: Any, is_lent: bool) -> bool:
-    if isinstance(now, jax.core.Tracer) or isinstance(was, jax.core.Tracer):
-        return is_lent
-    return not any(differences(was, now, ("shape", "value")))
+def _is_unchanged(old: Any, new: Any, is_our_tracer: bool) -> bool:
+    if isinstance(new, jax.core.Tracer) or isinstance(old, jax.core.Tracer):
+        return is_our_tracer
+    return not any(differences(old, new, ("shape", "value")))

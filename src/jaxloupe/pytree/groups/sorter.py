@@ -1,7 +1,8 @@
-"""Sorting skeletons into kinds, and stacking each kind."""
+"""Sorts the members' skeletons into kinds, and stacks each kind."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,16 +13,16 @@ from jaxtyping import PyTree
 
 from jaxloupe.frameworks import equinox
 from jaxloupe.pytree.column import Column
-from jaxloupe.pytree.edges import Lengths, with_edges
+from jaxloupe.pytree.edges import Lengths, pad_with_edges
 from jaxloupe.pytree.fixed import Fixed
-from jaxloupe.pytree.groups.broadcasting import Shapes, broadcastable
+from jaxloupe.pytree.groups.broadcasting import Shapes, group_broadcastable
 from jaxloupe.pytree.groups.classes import Structures
 from jaxloupe.pytree.groups.integers import Integers, is_integer
 from jaxloupe.pytree.groups.parameters import Parameter
 from jaxloupe.pytree.leaves import is_array, is_data, same, type_of
 from jaxloupe.pytree.members import Members
-from jaxloupe.pytree.pad import padded
-from jaxloupe.pytree.stack import rebuilt, stacked_members
+from jaxloupe.pytree.pad import pad_column
+from jaxloupe.pytree.stack import stack_members, unflatten_stack
 
 
 class FlatTree(NamedTuple):
@@ -30,54 +31,62 @@ class FlatTree(NamedTuple):
     treedef: Any
 
 
-def flattened(trees: list[PyTree]) -> list[FlatTree]:
+def flatten_members(trees: list[PyTree]) -> list[FlatTree]:
     """Flattens each tree once, which is most of the work of grouping. Equal `eqx.nn.Shared` are made identical."""
-    flat = [FlatTree(tree, *jax.tree.flatten(tree)) for tree in trees]
-    if equinox.has_placeholder(leaf for member in flat for leaf in member.leaves):
+    members = [FlatTree(tree, *jax.tree.flatten(tree)) for tree in trees]
+    if equinox.has_placeholder(itertools.chain.from_iterable(member.leaves for member in members)):
         return [FlatTree(tree, *jax.tree.flatten(tree)) for tree in equinox.with_ties_alike(trees, same)]
-    return flat
+    return members
 
 
 class Sorter:
+    """Decides which members are of one kind, under the options `broadcast_leaves` and `pad`."""
+
     def __init__(self, *, broadcast: bool, pad: bool) -> None:
         self._broadcast, self._pad = broadcast, pad
         self._structures = Structures()
         self._in_module: dict[int, list[bool]] = {}
 
     def forms_of(self, parameters: Sequence[Parameter]) -> list[int]:
-        """Returns numbers that are equal for parameters that may stand at one place in one kind."""
-        blanks = flattened([parameter.blank([0] * len(parameter.types)) for parameter in parameters])
+        """Returns a *form* for each parameter: a number that is equal for those that may fill one slot of a kind."""
+        blanks = flatten_members(
+            [parameter.build_without_metadata([0] * len(parameter.types)) for parameter in parameters]
+        )
         forms: dict[Hashable, int] = {}
         numbers = []
         for parameter, (blank, leaves, treedef) in zip(parameters, blanks, strict=True):
-            types = tuple((value.dtype, self._telling(value.shape)) for value in parameter.types)
+            types = tuple((value.dtype, self._shape_key(value.shape)) for value in parameter.types)
             form = self._structures.number(blank, treedef), tuple(map(Fixed, leaves)), types
             numbers.append(forms.setdefault(form, len(forms)))
         return numbers
 
-    def _telling(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        """Returns what is left of a shape to tell kinds apart. An empty array has no edge to be padded with."""
+    def _shape_key(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """Returns the part of a shape that tells kinds apart. An empty array has no edge, so it cannot be padded."""
         return (1,) * len(shape) if self._pad and 0 not in shape else shape
 
-    def kinds(self, members: Sequence[FlatTree], forms: Sequence[Hashable]) -> list[list[int]]:
+    def sort_into_kinds(self, members: Sequence[FlatTree], forms: Sequence[Hashable]) -> list[list[int]]:
         """Returns the positions of each kind's members. `forms` has the forms of each member's parameters."""
+        # Members must agree in their signatures. Their shapes are kept apart, since those may only need to broadcast.
         by_signature: dict[Hashable, dict[Shapes, list[int]]] = {}
-        for index, ((member, leaves, treedef), form) in enumerate(zip(members, forms, strict=True)):
+        for position, ((member, leaves, treedef), form) in enumerate(zip(members, forms, strict=True)):
             structure = self._structures.number(member, treedef)
-            marks: list[Hashable] = [structure, form]
+            signature: list[Hashable] = [structure, form]
             shapes = []
-            for position, leaf in enumerate(leaves):
-                if not is_data(leaf) or (type(leaf) is bool and self._is_in_module(structure, position)):
-                    marks.append(Fixed(leaf))
-                else:
-                    shape, dtype, _ = type_of(leaf)
-                    marks += [dtype, shape] if self._pad and 0 in shape else [dtype]
-                    marks.append(not self._broadcast and is_integer(leaf))
-                    shapes.append(self._telling(shape))
-            by_signature.setdefault(tuple(marks), {}).setdefault(tuple(shapes), []).append(index)
+            for leaf_number, leaf in enumerate(leaves):
+                if not is_data(leaf) or (type(leaf) is bool and self._is_in_module(structure, leaf_number)):
+                    signature.append(Fixed(leaf))
+                    continue
+                shape, dtype, _ = type_of(leaf)
+                signature.append(dtype)
+                if self._pad and 0 in shape:
+                    signature.append(shape)
+                signature.append(not self._broadcast and is_integer(leaf))
+                shapes.append(self._shape_key(shape))
+            by_signature.setdefault(tuple(signature), {}).setdefault(tuple(shapes), []).append(position)
+
         kinds: list[list[int]] = []
         for by_shapes in by_signature.values():
-            kinds += broadcastable(by_shapes) if self._broadcast else by_shapes.values()
+            kinds += group_broadcastable(by_shapes) if self._broadcast else by_shapes.values()
         return sorted(kinds)
 
     def _is_in_module(self, structure: int, position: int) -> bool:
@@ -85,32 +94,42 @@ class Sorter:
             self._in_module[structure] = list(equinox.inside_module(self._structures.examples[structure]))
         return self._in_module[structure][position]
 
-    def stacked(
+    def stack_kind(
         self, trees: Sequence[FlatTree], positions: Sequence[int], function: str
     ) -> tuple[PyTree, dict[int, Lengths]]:
         """Returns the stack of one kind as it is stored, and the members' shapes for each padded leaf."""
         kind = [trees[position] for position in positions]
         members = Members([member.tree for member in kind], function, positions, [member.leaves for member in kind])
-        stack, lengths = self._padded(members) if self._pad else (stacked_members(members, self._broadcast), {})
-        leaves, treedef = jax.tree.flatten(stack)
-        stacked = (position for position, leaf in enumerate(leaves) if is_array(leaf))
-        of_integers = [position for position in stacked if all(map(is_integer, members.columns[position]))]
-        for position in of_integers:
-            leaves[position] = Integers(tuple(members.columns[position]))
-        return jax.tree.unflatten(treedef, leaves) if of_integers else stack, lengths
+        if self._pad:
+            stack, lengths = self._stack_padded(members)
+        else:
+            stack, lengths = stack_members(members, self._broadcast), {}
+        return _with_python_integers(stack, members), lengths
 
-    def _padded(self, members: Members) -> tuple[PyTree, dict[int, Lengths]]:
-        ragged: dict[int, Lengths] = {}
+    def _stack_padded(self, members: Members) -> tuple[PyTree, dict[int, Lengths]]:
+        lengths_by_id: dict[int, Lengths] = {}
 
         def join(leaves: Sequence[Any]) -> Any:
             if self._broadcast:
                 rank = max(map(np.ndim, leaves))
                 leaves = [leaf if np.ndim(leaf) >= rank else jnp.array(leaf, ndmin=rank) for leaf in leaves]
-            stack, lengths = padded(Column(leaves))
+            stack, lengths = pad_column(Column(leaves))
             if lengths is not None:
-                stack = with_edges(stack, lengths)
-                ragged[id(stack)] = lengths
+                stack = pad_with_edges(stack, lengths)
+                lengths_by_id[id(stack)] = lengths
             return stack
 
         leaves = members.combine(join)
-        return rebuilt(members, leaves, 0), {i: ragged[id(leaf)] for i, leaf in enumerate(leaves) if id(leaf) in ragged}
+        lengths = {i: lengths_by_id[id(leaf)] for i, leaf in enumerate(leaves) if id(leaf) in lengths_by_id}
+        return unflatten_stack(members, leaves, 0), lengths
+
+
+def _with_python_integers(stack: PyTree, members: Members) -> PyTree:
+    """Returns the stack with `Integers` in place of each array that was stacked from Python ints or bools."""
+    leaves, treedef = jax.tree.flatten(stack)
+    is_changed = False
+    for position, column in enumerate(members.columns):
+        if is_array(leaves[position]) and all(map(is_integer, column)):
+            leaves[position] = Integers(tuple(column))
+            is_changed = True
+    return jax.tree.unflatten(treedef, leaves) if is_changed else stack

@@ -16,10 +16,10 @@ from jaxloupe.pytree.fixed import fixed
 from jaxloupe.pytree.groups.groups import Groups
 from jaxloupe.pytree.groups.kinds import Grouping, Kind
 from jaxloupe.pytree.groups.picking import Ties
-from jaxloupe.pytree.groups.sorter import Sorter, flattened
+from jaxloupe.pytree.groups.sorter import Sorter, flatten_members
 from jaxloupe.pytree.groups.untied import untied_message
-from jaxloupe.pytree.members import listed
-from jaxloupe.pytree.skeleton import check_names_were_met, ignored_names
+from jaxloupe.pytree.members import member_list
+from jaxloupe.pytree.skeleton import check_ignored_names_exist, ignored_names
 from jaxloupe.pytree.ties import warn_if_untied
 
 
@@ -64,27 +64,39 @@ def tree_group(
         >>> groups.map(lambda m, x: x * m.get("scale", 1) + m.get("shift", 0), 10.0).tolist()
         [20.0, 11.0, 30.0]
     """
-    given, ignored = listed(trees, "tree_group"), ignored_names(ignore)
+    trees = member_list(trees, "tree_group")
+    ignored = ignored_names(ignore)
     with without_full_collections():
-        ties = Ties(given, shared, ignored)
-        members = flattened([skeleton.tree for skeleton in ties.skeletons])
-    skeletons, parameters = ties.skeletons, ties.parameters
-    met = [*(skeleton.label_names for skeleton in skeletons), *(parameter.metadata for parameter in parameters.each)]
-    check_names_were_met(ignored, {name for names in met for name in names})
+        ties = Ties(trees, shared, ignored)
+        members = flatten_members([skeleton.tree for skeleton in ties.skeletons])
+    _check_ignored_names(ignored, ties)
 
     sorter = Sorter(broadcast=broadcast_leaves, pad=pad)
-    forms = sorter.forms_of(parameters.held)
+    forms = sorter.forms_of(ties.parameters.slot_entries)
+    member_forms = [tuple(forms[number] for number in slots) for slots in ties.slots]
     stacks, kinds = [], []
-    for positions in sorter.kinds(members, [tuple(forms[number] for number in held) for held in ties.held]):
-        stack, lengths = sorter.stacked(members, positions, "tree_group")
-        slots = np.array([ties.held[i] for i in positions], np.int32)
+    for positions in sorter.sort_into_kinds(members, member_forms):
+        stack, lengths = sorter.stack_kind(members, positions, "tree_group")
+        slots = np.array([ties.slots[i] for i in positions], np.int32)
+        ignored_values = [ties.skeletons[i].ignored_values for i in positions]
         stacks.append(stack)
-        kinds.append(Kind(np.array(positions, np.int32), slots, lengths, [skeletons[i].labels for i in positions]))
-    grouping = Grouping(kinds, parameters, bool(pad), ties.start_values())
+        kinds.append(Kind(np.array(positions, np.int32), slots, lengths, ignored_values))
+    grouping = Grouping(kinds, ties.parameters, bool(pad), ties.start_values())
 
-    if shared is not None and (message := untied_message(ties, members, grouping, stacks)):
-        warnings.warn(message, UntiedWarning, stacklevel=2)
-    untied = [list(itertools.filterfalse(ties.is_tied_by_value, skeleton.variables)) for skeleton in skeletons]
-    warn_if_untied(given, untied, "tree_group")
-    vector = parameters.vector_of(ties.nodes) if ties.nodes else None
+    if shared is not None:
+        message = untied_message(ties, members, grouping, stacks)
+        if message:
+            warnings.warn(message, UntiedWarning, stacklevel=2)
+    unshared = [list(itertools.filterfalse(ties.is_tied_by_value, skeleton.variables)) for skeleton in ties.skeletons]
+    warn_if_untied(trees, unshared, "tree_group")
+    vector = ties.parameters.vector_of(ties.nodes) if ties.nodes else None
     return Groups(fixed(tuple(stacks)), vector, grouping, ties.nodes)
+
+
+def _check_ignored_names(ignored: frozenset[str], ties: Ties) -> None:
+    existing: set[str] = set()
+    for skeleton in ties.skeletons:
+        existing.update(skeleton.ignored_names)
+    for parameter in ties.parameters.entries:
+        existing.update(parameter.metadata)
+    check_ignored_names_exist(ignored, existing)

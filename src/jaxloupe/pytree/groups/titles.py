@@ -1,4 +1,4 @@
-"""A short name for each kind, such as `Modifier(Linear)`."""
+"""Gives each kind a short name, such as `Modifier(Linear)`."""
 
 from __future__ import annotations
 
@@ -20,10 +20,13 @@ _MAX_FEATURES, _MAX_TEXT = 3, 24
 
 
 def class_names(grouping: Grouping, stacks: Sequence[PyTree]) -> list[str]:
-    return [
-        grouping.parameters.held[kind.parameters[0, 0]].type_name if isinstance(stack, Slot) else type(stack).__name__
-        for kind, stack in zip(grouping.kinds, stacks, strict=True)
-    ]
+    names = []
+    for kind, stack in zip(grouping.kinds, stacks, strict=True):
+        if isinstance(stack, Slot):  # The members are the parameters themselves.
+            names.append(grouping.parameters.slot_entries[kind.parameters[0, 0]].type_name)
+        else:
+            names.append(type(stack).__name__)
+    return names
 
 
 def titles_of(grouping: Grouping, stacks: Sequence[PyTree]) -> list[str]:
@@ -35,15 +38,15 @@ def titles_of(grouping: Grouping, stacks: Sequence[PyTree]) -> list[str]:
         features = {n: dict.fromkeys([*_features(stacks[n]), *_parameter_features(grouping, n)]) for n in numbers}
         common = set.intersection(*map(set, features.values()))
         for number in numbers:
-            telling = [feature for feature in features[number] if feature not in common]
-            if telling:
-                titles[number] += f"({', '.join(telling[:_MAX_FEATURES])})"
+            distinctive = [feature for feature in features[number] if feature not in common]
+            if distinctive:
+                titles[number] += f"({', '.join(distinctive[:_MAX_FEATURES])})"
     counts = Counter(titles)
     return [title if counts[title] == 1 else f"{title} #{number}" for number, title in enumerate(titles)]
 
 
 def _features(node: Any) -> Iterator[str]:
-    """The classes, strings and functions in a stack, static or not."""
+    """Yields the names of the classes, strings and functions in a stack, static or not."""
     if node is None or isinstance(node, Placeholder):
         return
     if is_leaf(node):
@@ -59,7 +62,7 @@ def _features(node: Any) -> Iterator[str]:
 
 def _parameter_features(grouping: Grouping, kind: int) -> Iterator[str]:
     for number in grouping.kinds[kind].parameters[0]:
-        if any(value.shape for value in grouping.parameters.held[number].types):
+        if any(value.shape for value in grouping.parameters.slot_entries[number].types):
             yield "array parameter"
 
 

@@ -1,4 +1,4 @@
-"""One trace of the user's function, for one member that stands for many."""
+"""Traces the user's function once, for one member that stands for many."""
 
 from __future__ import annotations
 
@@ -18,18 +18,20 @@ from jaxloupe.pytree.fixed import fixed
 from jaxloupe.pytree.groups import marks, state
 from jaxloupe.pytree.groups.classes import Rows
 from jaxloupe.pytree.groups.inputs import Detail, Inputs, InputSource, StackLeaf
-from jaxloupe.pytree.groups.varying import Watch
+from jaxloupe.pytree.groups.varying import MetadataWatch
 from jaxloupe.pytree.leaves import is_data
 from jaxloupe.pytree.skeleton import Skeleton
 
 
 class MemberCall(NamedTuple):
+    """The user's function, with the arguments that follow the member."""
+
     fn: Callable[..., PyTree]
     args: Sequence[Any]
     method: str
     """What errors call the method, such as `Groups.map`."""
     subject: Callable[[int], str] = "member {}".format
-    """What they call the member at a position."""
+    """Returns what errors call the member at a position."""
 
 
 class TrueShapes(NamedTuple):
@@ -51,7 +53,7 @@ class Batch:
     """The program's inputs, for one member."""
     program: Any
     treedef: Any
-    """Of the result. What is not an array is static in it."""
+    """The structure of the result, in which all that is not an array is static."""
     true_shapes: Sequence[TrueShapes]
 
     @property
@@ -69,30 +71,35 @@ class Batch:
 
     @property
     def input_names(self) -> list[str]:
-        """The sources themselves are tuples, and so could be equal to other names."""
+        """A name for each input. The sources themselves are tuples, and so could be equal to other names."""
         return list(map(repr, self.types))
 
 
-def traced(
-    inputs: Inputs, rows: Rows, at: int | None, varying: Collection[Detail], call: MemberCall, watch: Watch
+def trace_batch(
+    inputs: Inputs,
+    rows: Rows,
+    lengths_row: int | None,
+    varying: Collection[Detail],
+    call: MemberCall,
+    watch: MetadataWatch,
 ) -> Batch:
-    """Traces for the lengths of row `at` or, for None, for the longest."""
-    types = inputs.types(rows, at, varying)
+    """Traces the function at the lengths of one row or, for None, at the longest."""
+    types = inputs.input_types(rows, lengths_row, varying)
     treedef: Any = None
     written: list[str] = []
 
     def member_call(mode: Callable[[], AbstractContextManager[Any]], arrays: Sequence[Any]) -> list[Any]:
         nonlocal treedef, written
-        given = dict(zip(types, arrays, strict=True))
+        tracers = dict(zip(types, arrays, strict=True))
         with mode(), nnx.tracers_as_data():
-            tree = inputs.member(rows, given, varying, watch)
+            tree = inputs.member(rows, tracers, varying, watch)
             arguments = (tree,) if inputs.segments is None else tree
-            stacked = [array for source, array in given.items() if isinstance(source, StackLeaf)]
+            stacked = [array for source, array in tracers.items() if isinstance(source, StackLeaf)]
             marks.show(marks.TracedMember(inputs.title, inputs.whole_kind, arguments[0], stacked))
             state_watch = state.StateWatch(arguments[0] if inputs.segments is None else arguments)
             result = call.fn(*arguments, *call.args)
             writes = state_watch.writes(result)
-        leaves, treedef = jax.tree.flatten(_as_arrays(watch.settled(result)))
+        leaves, treedef = jax.tree.flatten(_as_arrays(watch.finish(result)))
         written = [write.path for write in writes]
         for write in writes:
             leaves += [False if write.before is None else write.before, write.after]

@@ -13,38 +13,40 @@ from jaxloupe.pytree.fixed import unfixed
 IDENTITY = {"sum": 0, "prod": 1}
 
 
-def ways_of(how: PyTree, result: PyTree) -> list[str]:
+def reductions_by_leaf(how: PyTree, result: PyTree) -> list[str]:
     """Returns `"sum"` or `"prod"` for each leaf of `result`."""
-    for way in jax.tree.leaves(how, lambda node: node is None):
-        if not isinstance(way, str) or way not in IDENTITY:
-            raise ValueError(f'how must be "sum", "prod" or a tree of them, but it holds {way!r}.')
-    return _ways(how, result, "result")
+    for reduction in jax.tree.leaves(how, lambda node: node is None):
+        if not isinstance(reduction, str) or reduction not in IDENTITY:
+            raise ValueError(f'how must be "sum", "prod" or a tree of them, but it holds {reduction!r}.')
+    return _reductions(how, result, "result")
 
 
-def _ways(how: Any, result: Any, path: str) -> list[str]:
+def _reductions(how: Any, result: Any, path: str) -> list[str]:
     if isinstance(how, str):
         return [how] * len(jax.tree.leaves(result))
     children = [] if is_leaf(result) else one_level(result)[0]
     parts = [part for _, part in one_level(how)[0]]
     if isinstance(how, dict) and children and all(name_of(key) for key, _ in children):
         parts = _by_name(how, children, path)
-    elif len(parts) != len(children) or not _is_alike(how, result):
+    elif len(parts) != len(children) or not _is_same_container(how, result):
         raise ValueError(
             f"how must name the fields of the function's result, or be a prefix of it, but it is"
             f" {jax.tree.structure(how)} where `{path}` is {jax.tree.structure(unfixed(result))}."
         )
-    pairs = zip(parts, children, strict=True)
-    return [way for part, (key, child) in pairs for way in _ways(part, child, f"{path}{key}")]
+    reductions = []
+    for part, (key, child) in zip(parts, children, strict=True):
+        reductions += _reductions(part, child, f"{path}{key}")
+    return reductions
 
 
-def _is_alike(how: Any, result: Any) -> bool:
+def _is_same_container(how: Any, result: Any) -> bool:
     if isinstance(how, dict):
         return isinstance(result, dict) and how.keys() == result.keys()
     return type(how) is type(result) or (type(how) in (tuple, list) and isinstance(result, tuple | list))
 
 
 def _by_name(how: dict[Any, Any], children: list[tuple[Any, Any]], path: str) -> list[Any]:
-    """A field that holds no array needs no way."""
+    """Returns the entry of `how` for each child. A field that holds no array needs none."""
     names = [name_of(key) for key, _ in children]
     wanted = [name for name, (_, child) in zip(names, children, strict=True) if jax.tree.leaves(child)]
     for name in how:
