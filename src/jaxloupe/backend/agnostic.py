@@ -17,7 +17,7 @@ from jaxloupe.backend.batches import name_of, with_one_batch_axis
 from jaxloupe.backend.conversion import converted
 from jaxloupe.backend.crossing import cross, cross_for_gradient
 from jaxloupe.backend.host_calls import HostCall, Samples, is_shape
-from jaxloupe.backend.implementation import Function, Implementation, automatic, implementation_of
+from jaxloupe.backend.implementation import Function, Implementation, autodiff_of, implementation_of
 from jaxloupe.backend.trees import has_framework
 
 
@@ -42,53 +42,64 @@ class FrameworkAgnosticFunction:
                 raise TypeError(f"value_fn, grad_fn and value_and_grad_fn must be functions, not {given!r}.")
         functools.update_wrapper(self, value_fn, updated=())
         self.__name__ = name_of(value_fn)
-        self._samples, framework = _samples(sample_ndim, result_shape), framework_named(impl_framework)
-        self._own = implementation_of(framework, value_fn, grad_fn, value_and_grad_fn, self._samples.result_ndim)
-        self._eager = (
-            self._own if sample_ndim is None or framework.takes_one_sample else _merging(self._own, sample_ndim)
+        self._samples = _samples(sample_ndim, result_shape)
+        framework = framework_named(impl_framework)
+        self._implementation = implementation_of(
+            framework, value_fn, grad_fn, value_and_grad_fn, self._samples.result_ndim
         )
+        # A call from a trace merges the batch axes on the host. Any other call needs that done here.
+        self._eager = self._implementation
+        if sample_ndim is not None and not framework.takes_one_sample:
+            self._eager = _with_batch_axes_merged(self._implementation, sample_ndim)
 
     def get_value(self, x: PyTree) -> PyTree:
-        """The value for each sample. The caller's framework can differentiate it once."""
-        own = self._eager
-        if own.framework.owns(x) and not (own.is_given and own.framework.is_watched(x)):
-            return own.value(x)
-        return self._value_for_another(x)
+        """Returns the value for each sample. The caller's framework can differentiate it once."""
+        eager = self._eager
+        # The usual call within one framework stays short, and stays readable to `torch.compile`.
+        if eager.framework.owns(x) and not (eager.is_given and eager.framework.is_watched(x)):
+            return eager.value(x)
+        return self._value_for_any_caller(x)
 
     @outside_torch_compile
-    def _value_for_another(self, x: PyTree) -> PyTree:
-        own = self._eager
-        caller = _caller(self._own.framework, x)
+    def _value_for_any_caller(self, x: PyTree) -> PyTree:
+        eager = self._eager
+        caller = _caller(eager.framework, x)
         if caller is None:
-            return HostCall(self._own, self._samples, x, has_framework).value(x)
-        return own.value(x) if caller is own.framework and not own.is_given else cross(caller, own, x)
+            return HostCall(self._implementation, self._samples, x, has_framework).value(x)
+        if caller is eager.framework and not eager.is_given:
+            return eager.value(x)
+        return cross(caller, eager, x)
 
     __call__ = get_value
 
     @outside_torch_compile
     def get_grad(self, x: PyTree) -> PyTree:
-        """The gradient for each sample, in the shape of `x`. For a result that has axes, those come first."""
-        caller = _caller(self._own.framework, x)
-        return self.get_value_and_grad(x)[1] if caller is None else self._derived(caller, self._eager.gradient_alone, x)
+        """Returns the gradient for each sample, in the shape of `x`. For a result that has axes, those come first."""
+        caller = _caller(self._implementation.framework, x)
+        if caller is None:
+            return self.get_value_and_grad(x)[1]
+        return self._call_for_gradient(caller, self._eager.gradient_alone, x)
 
     @outside_torch_compile
     def get_value_and_grad(self, x: PyTree) -> tuple[PyTree, PyTree]:
-        """Both, from one evaluation unless `value_fn` and `grad_fn` are all that there is."""
-        caller = _caller(self._own.framework, x)
+        """Returns the value and the gradient, from one evaluation unless only `value_fn` and `grad_fn` were given."""
+        caller = _caller(self._implementation.framework, x)
         if caller is None:
-            return HostCall(self._own, self._samples, x, has_framework).value_and_gradient(x)
-        return self._derived(caller, self._eager.value_and_gradient, x)
+            return HostCall(self._implementation, self._samples, x, has_framework).value_and_gradient(x)
+        return self._call_for_gradient(caller, self._eager.value_and_gradient, x)
 
-    def _derived(self, caller: Framework, fun: Function, x: PyTree) -> Any:
-        return fun(x) if caller is self._own.framework else cross_for_gradient(caller, self._eager, fun, x)
+    def _call_for_gradient(self, caller: Framework, fun: Function, x: PyTree) -> Any:
+        if caller is self._implementation.framework:
+            return fun(x)
+        return cross_for_gradient(caller, self._eager, fun, x)
 
     def __repr__(self) -> str:
-        return f"<{self.__name__}, written in {self._own.framework.name}, for any framework>"
+        return f"<{self.__name__}, written in {self._implementation.framework.name}, for any framework>"
 
 
-def _caller(own: Framework, x: PyTree) -> Framework | None:
-    """None for a traced JAX program, which has to call back to the host."""
-    if own is not JAX and any(map(JAX.is_traced, jax.tree.leaves(x))):
+def _caller(written_in: Framework, x: PyTree) -> Framework | None:
+    """Returns the framework of a call, or None for a traced JAX program that has to call back to the host."""
+    if written_in is not JAX and any(map(JAX.is_traced, jax.tree.leaves(x))):
         return None
     return framework_of(x) or NUMPY
 
@@ -103,11 +114,16 @@ def _samples(sample_ndim: int | None, result_shape: Any) -> Samples:
     return Samples(1 if sample_ndim is None else sample_ndim, result_shape)
 
 
-def _merging(own: Implementation, sample_ndim: int) -> Implementation:
-    def merging(fun: Function | None) -> Any:
-        return fun and functools.partial(with_one_batch_axis, fun, own.name, sample_ndim)
+def _with_batch_axes_merged(implementation: Implementation, sample_ndim: int) -> Implementation:
+    def wrap(fun: Function | None) -> Any:
+        return None if fun is None else functools.partial(with_one_batch_axis, fun, implementation.name, sample_ndim)
 
-    return dataclasses.replace(own, value=merging(own.value), gradient=merging(own.gradient), both=merging(own.both))
+    return dataclasses.replace(
+        implementation,
+        value=wrap(implementation.value),
+        gradient=wrap(implementation.gradient),
+        both=wrap(implementation.both),
+    )
 
 
 def make_agnostic(
@@ -155,7 +171,7 @@ def make_agnostic(
 def make_agnostic_simple(
     *, implementation: str, sample_ndim: int = 1, result_shape: Any = ()
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """A decorator that converts all arguments to `implementation`, and the results back. Nothing is mapped.
+    """Returns a decorator that converts all arguments to `implementation`, and the results back. Nothing is mapped.
 
     Gradients flow through it unless it is written in NumPy. Under JAX's transformations the traced arguments are the
     batch, and `sample_ndim` and `result_shape` mean what they do in `make_agnostic`.
@@ -163,22 +179,23 @@ def make_agnostic_simple(
     framework, samples = framework_named(implementation), _samples(sample_ndim, result_shape)
 
     def decorate(fun: Callable[..., Any]) -> Callable[..., Any]:
-        def value(x: Any) -> Any:
-            return fun(*x[0], **x[1])
+        def value(arguments: Any) -> Any:
+            args, kwargs = arguments
+            return fun(*args, **kwargs)
 
-        own = Implementation(framework, name_of(fun), value, both=automatic(framework, value, samples.result_ndim))
+        both = autodiff_of(framework, value, samples.result_ndim)
+        native = Implementation(framework, name_of(fun), value, both=both)
 
         @functools.wraps(fun, updated=())
         @outside_torch_compile
         def agnostic(*args: Any, **kwargs: Any) -> Any:
-            caller = _caller(framework, (args, kwargs))
+            arguments = args, kwargs
+            caller = _caller(framework, arguments)
             if caller is None:
-                return HostCall(own, samples, (args, kwargs), JAX.is_traced).value((args, kwargs))
-            return (
-                value(converted((args, kwargs), framework))
-                if caller is framework
-                else cross(caller, own, (args, kwargs))
-            )
+                return HostCall(native, samples, arguments, JAX.is_traced).value(arguments)
+            if caller is framework:
+                return value(converted(arguments, framework))
+            return cross(caller, native, arguments)
 
         return agnostic
 

@@ -24,7 +24,7 @@ _is_differentiating = contextvars.ContextVar("is_differentiating", default=False
 
 
 class AutoGrad:
-    """The gradient of a scalar function, taken by the framework that the variable belongs to.
+    """Takes the gradient of a scalar function with the framework that the variable belongs to.
 
     The variable is any pytree; leaves that are not floating get None. JAX takes NumPy arrays and Python floats.
     As with `torch.autograd.grad`, PyTorch's results carry no graph, except inside another `AutoGrad`'s function.
@@ -41,27 +41,27 @@ class AutoGrad:
         self._compiled: dict[tuple[Framework, bool], Callable[..., Any]] = {}
 
     def set_function(self, function: Callable[..., Any]) -> None:
-        """It is called as `function(variable, **kwargs)`. Functions that were handed out earlier follow the change."""
+        """Sets the function, which is called as `function(variable, **kwargs)`. Those returned earlier follow it."""
         if not callable(function):
             raise TypeError(f"set_function takes a function, not {function!r}.")
         self._function, self._compiled = function, {}
 
     def gradient(self, variable: PyTree, **kwargs: Any) -> PyTree:
-        """With respect to `variable`, and in its structure."""
+        """Returns the gradient with respect to `variable`, in its structure."""
         return self._evaluate(False, False, variable, **kwargs)[0]
 
     def gradient_and_value(self, variable: PyTree, has_aux: bool = False, **kwargs: Any) -> tuple[PyTree, Any]:
-        """`(gradient, value)`. With `has_aux` the function returns a pair, and this `(gradient, (value, aux))`."""
+        """Returns `(gradient, value)` or, if the function returns a pair and `has_aux`, `(gradient, (value, aux))`."""
         return self._evaluate(has_aux, False, variable, **kwargs)
 
     def get_gradient_jit_fn(self) -> Callable[..., PyTree]:
-        """`gradient`, compiled for JAX and TensorFlow. PyTorch cannot compile its own `autograd.grad`."""
+        """Returns `gradient`, compiled for JAX and TensorFlow. PyTorch cannot compile its own `autograd.grad`."""
         return lambda variable, **kwargs: self._evaluate(False, True, variable, **kwargs)[0]
 
     def get_gradient_and_value_jit_fn(
         self, has_aux: bool = False, disable_jit: bool = False
     ) -> Callable[..., tuple[PyTree, Any]]:
-        """`gradient_and_value`, compiled likewise unless `disable_jit` is set."""
+        """Returns `gradient_and_value`, compiled for JAX and TensorFlow unless `disable_jit` is set."""
         return functools.partial(self._evaluate, has_aux, not disable_jit)
 
     @outside_torch_compile
@@ -74,22 +74,31 @@ class AutoGrad:
         def evaluate(variable: PyTree, kwargs: dict[str, Any]) -> tuple[PyTree, Any]:
             return _gradient_and_value(framework, functools.partial(function, **kwargs), variable, has_aux)
 
-        if is_compiled and (framework, has_aux) not in compiled:
+        if not is_compiled:
+            return evaluate(variable, kwargs)
+        if (framework, has_aux) not in compiled:
             compiled[framework, has_aux] = framework.compiled_with_gradients(evaluate)
-        return (compiled[framework, has_aux] if is_compiled else evaluate)(variable, kwargs)
+        return compiled[framework, has_aux](variable, kwargs)
 
 
 def as_differentiable(tree: PyTree, *, detach: bool = True) -> tuple[Framework, PyTree]:
-    """Its framework, and the tree in that framework."""
+    """Returns the framework that differentiates a tree, and the tree in it. JAX does so for NumPy and for floats."""
     framework = framework_of(tree)
     if framework is None or framework is NUMPY or framework is JAX:
-        leaves, treedef = jax.tree.flatten(converted(tree, JAX))
-        pairs = zip(leaves, equinox.inside_module(tree), strict=True)
-        arrays = [jnp.asarray(leaf) if type(leaf) is float and not is_setting else leaf for leaf, is_setting in pairs]
-        return JAX, jax.tree.unflatten(treedef, arrays)
-    return framework, jax.tree.map(
-        lambda x: framework.detached(x) if detach and framework.owns(x) else x, converted(tree, framework)
-    )
+        return JAX, with_floats_as_arrays(converted(tree, JAX), jnp.asarray)
+    tree = converted(tree, framework)
+    if detach:
+        tree = jax.tree.map(lambda leaf: framework.detached(leaf) if framework.owns(leaf) else leaf, tree)
+    return framework, tree
+
+
+def with_floats_as_arrays(tree: PyTree, as_array: Callable[[float], Any]) -> PyTree:
+    """Converts the Python floats of a tree, except those inside an Equinox module, which are its settings."""
+    leaves, treedef = jax.tree.flatten(tree)
+    for position, is_setting in enumerate(equinox.inside_module(tree)):
+        if type(leaves[position]) is float and not is_setting:
+            leaves[position] = as_array(leaves[position])
+    return jax.tree.unflatten(treedef, leaves)
 
 
 def _gradient_and_value(
@@ -100,14 +109,18 @@ def _gradient_and_value(
         if has_aux and not (isinstance(output, tuple | list) and len(output) == 2):
             raise TypeError("With has_aux=True the function must return a pair: the value, and anything else.")
         value, aux = output if has_aux else (output, None)
-        if isinstance(value, tuple | list) or tuple(getattr(value, "shape", ())):
-            found = f"the shape {tuple(value.shape)}" if hasattr(value, "shape") else "a sequence. Pass has_aux=True"
-            raise TypeError(f"A gradient needs a scalar, and the function returned {found}.")
+        shape = tuple(getattr(value, "shape", ()))
+        if shape:
+            raise TypeError(f"A gradient needs a scalar, and the function returned the shape {shape}.")
+        if isinstance(value, tuple | list):
+            raise TypeError("A gradient needs a scalar, and the function returned a sequence. Pass has_aux=True.")
         return value, aux
 
-    outer = _is_differentiating.set(True)
+    token = _is_differentiating.set(True)
     try:
         value, aux, gradient = value_and_gradient(framework, scalar_and_aux, x)
     finally:
-        _is_differentiating.reset(outer)
-    return gradient, (value, aux) if has_aux else value
+        _is_differentiating.reset(token)
+    if has_aux:
+        return gradient, (value, aux)
+    return gradient, value

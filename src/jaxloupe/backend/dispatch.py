@@ -18,7 +18,7 @@ def create_dispatch(
     vmap_jax: bool = False,
     use_jit: bool = False,
 ) -> Callable[..., Any]:
-    """One function that calls the implementation for its arguments' framework. Nothing is converted.
+    """Returns a function that calls the implementation for its arguments' framework. Nothing is converted.
 
     A call without arrays goes to the first implementation that was given.
 
@@ -35,21 +35,24 @@ def create_dispatch(
         Array(3., dtype=float32)
     """
     if impl_jax is not None:
-        impl_jax = over_leading_axis(impl_jax) if vmap_jax else impl_jax
-        impl_jax = try_jit_jax(impl_jax) if use_jit else impl_jax
-    given = {key: fun for key, fun in ((NUMPY, impl_np), (TORCH, impl_torch), (JAX, impl_jax)) if fun is not None}
-    if not given:
+        if vmap_jax:
+            impl_jax = over_leading_axis(impl_jax)
+        if use_jit:
+            impl_jax = try_jit_jax(impl_jax)
+    arguments = {NUMPY: impl_np, TORCH: impl_torch, JAX: impl_jax}
+    implementations = {framework: fun for framework, fun in arguments.items() if fun is not None}
+    if not implementations:
         raise ValueError("create_dispatch needs at least one of impl_np, impl_torch and impl_jax.")
-    first = next(iter(given))
+    default = next(iter(implementations))
 
-    @functools.wraps(given[first], updated=())
+    @functools.wraps(implementations[default], updated=())
     def dispatched(*args: Any, **kwargs: Any) -> Any:
-        framework = framework_of((args, kwargs)) or first
-        if framework not in given:
-            names = " and ".join(other.name for other in given)
+        framework = framework_of((args, kwargs)) or default
+        if framework not in implementations:
+            names = " and ".join(other.name for other in implementations)
             raise TypeError(
                 f"The arguments are {framework.name} arrays, and there are implementations only for {names}."
             )
-        return given[framework](*args, **kwargs)
+        return implementations[framework](*args, **kwargs)
 
     return dispatched

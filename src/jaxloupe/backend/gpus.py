@@ -1,4 +1,4 @@
-"""The NVIDIA GPUs that this process may use, as NVML and `CUDA_VISIBLE_DEVICES` tell them."""
+"""Finds the NVIDIA GPUs that this process may use, from NVML and `CUDA_VISIBLE_DEVICES`."""
 
 from __future__ import annotations
 
@@ -8,7 +8,9 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-VISIBLE, ORDER, BY_BUS = "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "PCI_BUS_ID"
+VISIBLE = "CUDA_VISIBLE_DEVICES"
+ORDER = "CUDA_DEVICE_ORDER"
+BY_BUS = "PCI_BUS_ID"
 
 _MISMATCH = (
     "NVML reports a version mismatch between the NVIDIA driver and its library."
@@ -37,7 +39,7 @@ def find_gpus() -> Gpus:
     try:
         pynvml.nvmlInit()
         try:
-            return _Reader(pynvml).gpus()
+            return _NvmlReader(pynvml).gpus()
         finally:
             pynvml.nvmlShutdown()
     except pynvml.NVMLError as error:
@@ -48,51 +50,66 @@ def find_gpus() -> Gpus:
         return Gpus([], problem=f"NVIDIA's management library, NVML, failed: {error}")
 
 
-class _Reader:
+class _NvmlReader:
     def __init__(self, nvml: Any) -> None:
         self._nvml = nvml
 
-    def _ask(self, question: str, subject: Any) -> Any:
-        """None if this card or this driver cannot tell."""
-        ask: Callable[[Any], Any] | None = getattr(self._nvml, f"nvmlDeviceGet{question}", None)
-        try:
-            return None if subject is None or ask is None else ask(subject)
-        except self._nvml.NVMLError:
-            return None
-
-    def _free_bytes(self, handle: Any) -> int | None:
-        return getattr(self._ask("MemoryInfo", handle), "free", None)
-
     def gpus(self) -> Gpus:
-        handles = [self._ask("HandleByIndex", index) for index in range(self._nvml.nvmlDeviceGetCount())]
-        uuids = [self._ask("UUID", handle) for handle in handles]
-        tokens = [uuid.decode() if isinstance(uuid, bytes) else uuid or str(i) for i, uuid in enumerate(uuids)]
-        cards = list(map(Gpu, tokens, map(self._free_bytes, handles)))
-        models = {(self._ask("CudaComputeCapability", handle), self._ask("NumGpuCores", handle)) for handle in handles}
-        is_alike = len(models - {(None, None)}) <= 1 or os.environ.get(ORDER) == BY_BUS
+        handles = [self._query("HandleByIndex", index) for index in range(self._nvml.nvmlDeviceGetCount())]
+        cards = [Gpu(self._uuid(handle) or str(i), self._free_bytes(handle)) for i, handle in enumerate(handles)]
+        models = {(self._query("CudaComputeCapability", h), self._query("NumGpuCores", h)) for h in handles}
+        is_numbered_alike = len(models - {(None, None)}) <= 1 or os.environ.get(ORDER) == BY_BUS
         if VISIBLE not in os.environ:
-            return Gpus([card for card, handle in zip(cards, handles, strict=True) if handle is not None], is_alike)
+            reachable = [card for card, handle in zip(cards, handles, strict=True) if handle is not None]
+            return Gpus(reachable, is_numbered_alike)
+
         entries = _entries(os.environ[VISIBLE])
-        named = (self._named(entry, cards, is_alike) for entry in entries)
-        visible: list[Any] = list(itertools.takewhile(bool, named))  # CUDA stops at the first entry that it cannot use.
+        visible = []
+        for entry in entries:
+            gpu = self._selected_by(entry, cards, is_numbered_alike)
+            if gpu is None:
+                break  # CUDA stops at the first entry that it cannot use.
+            visible.append(gpu)
         if len(set(entries)) < len(entries) or len({gpu.token for gpu in visible}) < len(visible):
             return Gpus([], problem=f"{VISIBLE}={os.environ[VISIBLE]} names a GPU twice, so CUDA sees none")
-        return Gpus(visible, is_alike)
+        return Gpus(visible, is_numbered_alike)
 
-    def _named(self, token: str, cards: list[Gpu], is_alike: bool) -> Gpu | None:
+    def _selected_by(self, token: str, cards: list[Gpu], is_numbered_alike: bool) -> Gpu | None:
         if token.startswith("MIG-") and cards:
-            return Gpu(token, self._free_bytes(self._ask("HandleByUUID", token)))
+            return Gpu(token, self._free_bytes(self._query("HandleByUUID", token)))
         if token.isdigit() and int(token) < len(cards):
             # To guess which card CUDA means by it could select one that is not ours.
-            return cards[int(token)] if is_alike else Gpu(token, None)
+            return cards[int(token)] if is_numbered_alike else Gpu(token, None)
         matches = [card for card in cards if token.startswith("GPU-") and card.token.startswith(token)]
         return matches[0] if len(matches) == 1 else None
 
+    def _query(self, name: str, argument: Any) -> Any:
+        """Returns `nvmlDeviceGet<name>(argument)`, or None if this card or this driver cannot tell."""
+        query: Callable[[Any], Any] | None = getattr(self._nvml, f"nvmlDeviceGet{name}", None)
+        if argument is None or query is None:
+            return None
+        try:
+            return query(argument)
+        except self._nvml.NVMLError:
+            return None
+
+    def _uuid(self, handle: Any) -> str | None:
+        uuid = self._query("UUID", handle)
+        return uuid.decode() if isinstance(uuid, bytes) else uuid
+
+    def _free_bytes(self, handle: Any) -> int | None:
+        return getattr(self._query("MemoryInfo", handle), "free", None)
+
 
 def _entries(variable: str) -> list[str]:
-    """Those of the same sort as the first, up to one that is not. An index is the number that an entry starts with."""
+    """Splits `CUDA_VISIBLE_DEVICES` as CUDA does, which stops at an entry of another sort than the first."""
     entries = variable.split(",")
     if variable.startswith(("GPU-", "MIG-")):
         return list(itertools.takewhile(lambda entry: entry.startswith(variable[:4]), entries))
-    numbers = (int(found[0]) if (found := _NUMBER.match(entry.strip())) else -1 for entry in entries)
-    return [str(number) for number in itertools.takewhile(lambda number: number >= 0, numbers)]
+    indices = []
+    for entry in entries:
+        match = _NUMBER.match(entry.strip())  # CUDA ignores whatever follows the number.
+        if match is None or int(match[0]) < 0:
+            break
+        indices.append(str(int(match[0])))
+    return indices

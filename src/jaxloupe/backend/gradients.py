@@ -21,46 +21,46 @@ from jaxloupe.backend.trees import is_inexact, reshaped, take
 def value_and_gradient(
     framework: Framework, fun: Callable[[Any], tuple[Any, Any]], x: Any, result_ndim: int | None = 0
 ) -> tuple[Any, Any, Any]:
-    """The value, what `fun` returns beside it, and the gradient, from one evaluation.
+    """Returns the value, what `fun` returns beside it, and the gradient, from one evaluation.
 
     The value's last `result_ndim` axes (all, if None) belong to one sample, and samples are taken to be independent.
     """
-    inputs, frame = take(x, is_inexact)
+    inputs, remainder = take(x, is_inexact)
     if not inputs:
         raise TypeError("A gradient is taken with respect to floating-point arrays, and the input has none.")
 
-    def flat(inputs: list[Any]) -> tuple[list[Any], Any]:
-        value, extra = fun(frame.around(inputs))
+    def flat_fun(inputs: list[Any]) -> tuple[list[Any], Any]:
+        value, aux = fun(remainder.around(inputs))
         if not (framework.owns(value) and is_inexact(value)):
             raise TypeError(f"A gradient needs one floating {framework.name} array as the value, not {value!r}.")
-        return [value], extra
+        return [value], aux
 
-    (value,), pullback, extra = framework.vjp(flat, inputs)
+    (value,), pullback, aux = framework.vjp(flat_fun, inputs)
     shape = tuple(value.shape)
     batch_ndim = 0 if result_ndim is None else len(shape) - result_ndim
+    # One pullback for each element of a sample's result serves all the samples.
     rows = []
     for index in np.ndindex(shape[batch_ndim:]):
-        weights = np.zeros(shape, framework.dtype_of(value))
-        weights[(..., *index)] = 1
-        rows.append(pullback([like(weights, framework, value)]))
+        cotangent = np.zeros(shape, framework.dtype_of(value))
+        cotangent[(..., *index)] = 1
+        rows.append(pullback([like(cotangent, framework, value)]))
     if batch_ndim == len(shape):
-        return value, extra, frame.emptied().around(rows[0])
-    stacks = (framework.module.stack(row, batch_ndim) for row in zip(*rows, strict=True))
-    return (
-        value,
-        extra,
-        frame.emptied().around([reshaped(stack, shape + tuple(stack.shape[batch_ndim + 1 :])) for stack in stacks]),
-    )
+        return value, aux, remainder.emptied().around(rows[0])
+    gradients = []
+    for input_rows in zip(*rows, strict=True):
+        stack = framework.module.stack(input_rows, batch_ndim)
+        gradients.append(reshaped(stack, shape + tuple(stack.shape[batch_ndim + 1 :])))
+    return value, aux, remainder.emptied().around(gradients)
 
 
 def batch_ndim_of(name: str, value: Any, x: Any, gradient: Any) -> int:
-    """Which the three shapes tell between them."""
-    shapes = [tuple(array.shape) for array in (value, x, gradient)]
-    count = len(shapes[0]) + len(shapes[1]) - len(shapes[2])
-    if count < 0 or shapes[0][:count] != shapes[1][:count] or shapes[2] != shapes[0] + shapes[1][count:]:
+    """Returns the number of batch axes, and raises unless the gradient has the value's axes and then a sample's."""
+    value_shape, x_shape, gradient_shape = tuple(value.shape), tuple(x.shape), tuple(gradient.shape)
+    count = len(value_shape) + len(x_shape) - len(gradient_shape)
+    if count < 0 or value_shape[:count] != x_shape[:count] or gradient_shape != value_shape + x_shape[count:]:
         raise ValueError(
-            f"The gradient of {name} has the shape {shapes[2]}, for an input of {shapes[1]} and a value of {shapes[0]}."
-            " It must have the value's axes, and then those of one sample."
+            f"The gradient of {name} has the shape {gradient_shape}, for an input of {x_shape} and a value of"
+            f" {value_shape}. It must have the value's axes, and then those of one sample."
         )
     return count
 
@@ -68,16 +68,17 @@ def batch_ndim_of(name: str, value: Any, x: Any, gradient: Any) -> int:
 def pulled_back(
     name: str, cotangent: HostArray, inputs: Sequence[Any], gradients: Sequence[HostArray]
 ) -> list[HostArray]:
-    found = []
+    """Returns the cotangent of each input, given that of the value and each sample's gradients."""
+    input_cotangents = []
     for x, gradient in zip(inputs, gradients, strict=True):
         batch_ndim = batch_ndim_of(name, cotangent, x, gradient)
         weights = cotangent.reshape(cotangent.shape + (1,) * (gradient.ndim - cotangent.ndim))
-        found.append(np.asarray((weights * gradient).sum(tuple(range(batch_ndim, cotangent.ndim)))))
-    return found
+        input_cotangents.append(np.asarray((weights * gradient).sum(tuple(range(batch_ndim, cotangent.ndim)))))
+    return input_cotangents
 
 
 def create_pytorch_value_and_grad_fn(value_fn: Callable[..., Any]) -> Callable[..., tuple[Any, Any]]:
-    """From a PyTorch function of a batch, one that also gives each sample's gradient, from one evaluation.
+    """Wraps a PyTorch function of a batch so that it also returns each sample's gradient, from one evaluation.
 
     The gradient is that of the first output with respect to the first argument, and is returned after all that
     `value_fn` returns. It works under `torch.no_grad`. If the argument requires a gradient, the results can be
@@ -87,7 +88,8 @@ def create_pytorch_value_and_grad_fn(value_fn: Callable[..., Any]) -> Callable[.
     def value_and_grad(x: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         def first_and_all(x: Any) -> tuple[Any, Any]:
             outputs = value_fn(x, *args, **kwargs)
-            return outputs[0] if isinstance(outputs, tuple | list) else outputs, outputs
+            first = outputs[0] if isinstance(outputs, tuple | list) else outputs
+            return first, outputs
 
         return value_and_gradient(TORCH, first_and_all, x)[1:]
 

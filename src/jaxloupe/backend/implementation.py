@@ -22,13 +22,14 @@ Function = Callable[[Any], Any]
 
 @dataclasses.dataclass(frozen=True)
 class Implementation:
-    """Its functions take a batch."""
+    """A function of a batch in one framework, with its gradient if it has one."""
 
     framework: Framework
     name: str
     value: Function
     gradient: Function | None = None
     both: Function | None = None
+    """Returns the value and the gradient from one evaluation."""
     is_given: bool = False
     """Whether the gradient is the user's own, and not the framework's."""
 
@@ -53,17 +54,22 @@ class Implementation:
 def implementation_of(
     framework: Framework, value: Function, gradient: Function | None, both: Function | None, result_ndim: int
 ) -> Implementation:
-    name, is_given = name_of(value), gradient is not None or both is not None
+    """Returns the user's functions as functions of a batch, with the framework's gradient if they gave none."""
+    name = name_of(value)
+    is_given = gradient is not None or both is not None
     if not is_given:
-        both = automatic(framework, value, None if framework.takes_one_sample else result_ndim)
+        both = autodiff_of(framework, value, None if framework.takes_one_sample else result_ndim)
     if framework.takes_one_sample:
-        value = _with_rule(value, Implementation(framework, name, value, gradient, both)) if is_given else value
-        value, gradient, both = batched(value), gradient and batched(gradient), both and batched(both)
+        if is_given:
+            value = _with_custom_jvp(value, Implementation(framework, name, value, gradient, both))
+        value = batched(value)
+        gradient = None if gradient is None else batched(gradient)
+        both = None if both is None else batched(both)
     return Implementation(framework, name, value, gradient, both, is_given)
 
 
-def automatic(framework: Framework, fun: Function, result_ndim: int | None) -> Function | None:
-    """The value and the gradient, if the framework can differentiate."""
+def autodiff_of(framework: Framework, fun: Function, result_ndim: int | None) -> Function | None:
+    """Returns a function for the value and the gradient of `fun`, or None if the framework cannot differentiate."""
     return None if framework is NUMPY else functools.partial(_differentiated, framework, fun, result_ndim)
 
 
@@ -72,22 +78,26 @@ def _differentiated(framework: Framework, fun: Function, result_ndim: int | None
     return value, gradient
 
 
-def _with_rule(fun: Function, sample: Implementation) -> Function:
+def _with_custom_jvp(fun: Function, sample: Implementation) -> Function:
     """Makes JAX use the given gradient of a function of one sample."""
-    ruled = jax.custom_jvp(fun)
+    wrapped = jax.custom_jvp(fun)
 
-    @ruled.defjvp
+    @wrapped.defjvp
     def rule(primals: tuple[Any], tangents: tuple[Any]) -> tuple[Any, Any]:
         value, gradient = sample.value_and_gradient(*primals)
-        frame = take(primals[0], is_inexact)[1]
-        return value, directional(value, frame.taken_from(gradient), frame.taken_from(tangents[0]), 0)
+        remainder = take(primals[0], is_inexact)[1]
+        return value, directional_derivative(
+            value, remainder.taken_from(gradient), remainder.taken_from(tangents[0]), 0
+        )
 
-    return ruled
+    return wrapped
 
 
-def directional(value: Any, gradients: list[Any], tangents: list[Any], batch_ndim: int) -> Any:
-    """In JAX: how the value moves when the inputs move along their tangents."""
-    total, result_axes = 0, range(batch_ndim, value.ndim)
+def directional_derivative(value: Any, gradients: list[Any], tangents: list[Any], batch_ndim: int) -> Any:
+    """Returns the tangent of `value`, given each sample's gradients and the inputs' tangents. It runs in JAX."""
+    result_axes = range(batch_ndim, value.ndim)
+    total = 0
     for gradient, tangent in zip(gradients, tangents, strict=True):
-        total += (gradient * jax.lax.expand_dims(tangent, result_axes)).sum(tuple(range(value.ndim, gradient.ndim)))
+        sample_axes = tuple(range(value.ndim, gradient.ndim))
+        total += (gradient * jax.lax.expand_dims(tangent, result_axes)).sum(sample_axes)
     return jnp.asarray(total if jnp.iscomplexobj(value) else jnp.real(total), value.dtype)

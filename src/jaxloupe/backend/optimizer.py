@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
@@ -13,10 +12,9 @@ from jaxtyping import PyTree
 from jaxloupe.backend.adapters import NUMPY, framework_of
 from jaxloupe.backend.adapters.base import Framework
 from jaxloupe.backend.adapters.for_torch import outside_torch_compile
-from jaxloupe.backend.autograd import as_differentiable
+from jaxloupe.backend.autograd import as_differentiable, with_floats_as_arrays
 from jaxloupe.backend.conversion import converted
 from jaxloupe.backend.trees import is_inexact, take
-from jaxloupe.frameworks import equinox
 
 __all__ = ["adam"]
 
@@ -31,7 +29,7 @@ class _State(NamedTuple):
 def adam(
     step_size: float, b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8
 ) -> tuple[Callable[[PyTree], Any], Callable[[PyTree, Any], Any], Callable[[Any], PyTree]]:
-    """Adam, as in Optax. Returns `init(x0)`, `update(gradient, state)` and `get_params(state)`.
+    """Returns `init(x0)`, `update(gradient, state)` and `get_params(state)` for Adam, as Optax computes it.
 
     The state is a pytree in the framework of `x0`. Nothing is changed in place, and leaves that are not floating, or
     whose gradient is None, stay as they are.
@@ -40,7 +38,7 @@ def adam(
         step_size: The learning rate.
         b1: The decay of the mean gradient.
         b2: The decay of its mean square.
-        eps: Added to the root of that.
+        eps: Added to the root of the mean square.
 
     Examples:
         >>> init, update, get_params = jl.backend.optimizer.adam(0.1)
@@ -53,22 +51,25 @@ def adam(
     @outside_torch_compile
     def init(x0: PyTree) -> _State:
         framework, params = (NUMPY, x0) if framework_of(x0) is NUMPY else as_differentiable(x0)
-        pairs = zip(jax.tree.leaves(params), equinox.inside_module(params), strict=True)
-        leaves = [np.float32(leaf) if type(leaf) is float and not is_setting else leaf for leaf, is_setting in pairs]
-        leaves, frame = take(converted(jax.tree.unflatten(jax.tree.structure(params), leaves), framework), is_inexact)
-        params = frame.around([leaf * 1 for leaf in leaves])  # A copy, which a later write to x0 leaves alone.
-        means, squares = ([framework.module.zeros_like(leaf) for leaf in leaves] for _ in range(2))
+        params = converted(with_floats_as_arrays(params, np.float32), framework)
+        leaves, remainder = take(params, is_inexact)
+        params = remainder.around([leaf * 1 for leaf in leaves])  # A copy, which a later write to x0 leaves alone.
+        means = [framework.module.zeros_like(leaf) for leaf in leaves]
+        squares = [framework.module.zeros_like(leaf) for leaf in leaves]
         return _State(params, means, squares, converted(np.zeros((), np.int32), framework))
 
     @outside_torch_compile
     def update(gradient: PyTree, state: _State) -> _State:
         framework = framework_of(state.steps) or NUMPY
-        leaves, frame = take(state.params, is_inexact)
-        gradients = frame.taken_from(converted(gradient, framework))
-        columns = zip(leaves, gradients, state.means, state.squares, strict=True)
-        moved = [step(framework, state.steps, *column) for column in columns]
-        params, means, squares = ([row[i] for row in moved] for i in range(3))
-        return _State(frame.around(params), means, squares, state.steps + 1)
+        leaves, remainder = take(state.params, is_inexact)
+        gradients = remainder.taken_from(converted(gradient, framework))
+        params, means, squares = [], [], []
+        for x, leaf_gradient, mean, square in zip(leaves, gradients, state.means, state.squares, strict=True):
+            x, mean, square = step(framework, state.steps, x, leaf_gradient, mean, square)
+            params.append(x)
+            means.append(mean)
+            squares.append(square)
+        return _State(remainder.around(params), means, squares, state.steps + 1)
 
     def step(framework: Framework, steps: Any, x: Any, gradient: Any, mean: Any, square: Any) -> tuple[Any, Any, Any]:
         if gradient is None:
@@ -76,16 +77,18 @@ def adam(
         if tuple(getattr(gradient, "shape", ())) != tuple(x.shape):
             raise ValueError(f"A gradient has the shape {np.shape(gradient)}, and its parameter {tuple(x.shape)}.")
         dtype = framework.dtype_of(x)
-        gradient = gradient if framework.owns(gradient) else converted(np.asarray(gradient, dtype), framework)
+        if not framework.owns(gradient):
+            gradient = converted(np.asarray(gradient, dtype), framework)
         gradient = framework.cast(framework.detached(gradient), dtype)
-        mean, square = (
-            b1 * mean + (1 - b1) * gradient,
-            b2 * square + (1 - b2) * framework.cast(abs(gradient) ** 2, dtype),
-        )
+        mean = b1 * mean + (1 - b1) * gradient
+        square = b2 * square + (1 - b2) * framework.cast(abs(gradient) ** 2, dtype)
+
         # In half precision, 1 - b2 ** t is 0 and eps is lost.
         wide = jnp.promote_types(dtype, "float32") if dtype.itemsize < 4 else dtype
         t = framework.cast(steps + 1, wide)
-        change = framework.cast(mean, wide) / (1 - b1**t) / ((framework.cast(square, wide) / (1 - b2**t)) ** 0.5 + eps)
+        corrected_mean = framework.cast(mean, wide) / (1 - b1**t)
+        corrected_square = framework.cast(square, wide) / (1 - b2**t)
+        change = corrected_mean / (corrected_square**0.5 + eps)
         return x - framework.cast(step_size * change, dtype), mean, square
 
     def get_params(state: _State) -> PyTree:

@@ -20,21 +20,24 @@ _ALL = -1
 
 
 class _Request(NamedTuple):
+    """The parsed `device` argument."""
+
     size: int
-    """0 for the CPU."""
-    places: Sequence[int | None] = ()
-    """If GPUs were listed: an index, or None for the best of the rest."""
+    """The number of GPUs: 0 for the CPU, or `_ALL`."""
+    indices: Sequence[int | None] = ()
+    """If GPUs were listed, the index of each, or None for the best of the rest."""
 
     @property
     def named(self) -> list[int]:
-        return [index for index in self.places if index is not None]
+        return [index for index in self.indices if index is not None]
 
 
 class _Choice(NamedTuple):
-    """By a call that hid some GPUs, after which the same indices would mean others."""
+    """The outcome of a call that hid some GPUs. It is remembered, since the same indices now mean other GPUs."""
 
-    question: tuple[_Request, list[int], bool]
+    arguments: tuple[_Request, list[int], bool]
     variable: str
+    """What the call set `CUDA_VISIBLE_DEVICES` to."""
     tokens: list[str]
 
 
@@ -79,47 +82,51 @@ def init_device(
         'cpu'
     """
     global _last_choice
-    request, framework = _parsed(device), _framework(backend)
+    request, framework = _parse_request(device), _framework(backend)
     hidden = [] if hide_devices is None else _indices(hide_devices, "hide_devices", allow_none=False)
     gpus = Gpus([]) if framework is NUMPY else find_gpus()
-    question = request, hidden, hide_others
-    if chosen := _chosen_before(question, gpus.visible):
+    arguments = request, hidden, hide_others
+    chosen = _chosen_before(arguments, gpus.visible)
+    if chosen:
         shown, changes = gpus.visible, {}
     else:
-        chosen = _chosen(request, gpus.visible, hidden) if gpus.visible else []
+        chosen = _choose(request, gpus.visible, hidden) if gpus.visible else []
         shown = chosen if hide_others else [gpu for i, gpu in enumerate(gpus.visible) if i not in hidden]
-        changes = _visibility(gpus, shown, hide_others, framework)
+        changes = _visibility_variables(gpus, shown, hide_others, framework)
     if not allow_preallocate:
-        for one in (JAX, TENSORFLOW) if framework is None else (framework,):
-            changes |= {key: value for key, value in one.without_preallocation.items() if os.environ.get(key) != value}
+        changes |= _preallocation_variables(framework)
     if changes and framework is not None and framework.has_started():
-        _check_in_effect(framework, device, chosen)
-    if (request.named or (request.size and gpus.problem)) and not chosen and framework is not NUMPY:
+        _refuse_late_change(framework, device, chosen)
+    expects_gpu = request.named or (request.size and gpus.problem)
+    if expects_gpu and not chosen and framework is not NUMPY:
         cause = f" {gpus.problem}." if gpus.problem else ""
         message = f"init_device was asked for {device!r}, but there is no GPU to use.{cause} Using the CPU."
         warnings.warn(message, stacklevel=2)
     os.environ.update(changes)
     if VISIBLE in changes:
-        _last_choice = _Choice(question, changes[VISIBLE], [gpu.token for gpu in chosen])
+        _last_choice = _Choice(arguments, changes[VISIBLE], [gpu.token for gpu in chosen])
 
     names = [f"gpu:{shown.index(gpu)}" for gpu in chosen]
     if verbose:
         print(f"Using {', '.join(map(_description, names, chosen)) or 'the CPU'}.")
-    return names if len(names) > 1 else next(iter(names), "cpu")
+    if not names:
+        return "cpu"
+    return names[0] if len(names) == 1 else names
 
 
 def _framework(backend: str | None) -> Framework | None:
     if backend is None:
         return None
-    is_automatic = isinstance(backend, str) and backend.lower() == "auto"
-    return framework_named(os.environ.get("KERAS_BACKEND") or "jax" if is_automatic else backend)
+    if isinstance(backend, str) and backend.lower() == "auto":
+        backend = os.environ.get("KERAS_BACKEND") or "jax"
+    return framework_named(backend)
 
 
-def _parsed(device: Any) -> _Request:
+def _parse_request(device: Any) -> _Request:
     if not isinstance(device, str):
-        places = _indices(device, "device", allow_none=True)
-        request = _Request(len(places), places)
-        if not places or len(set(request.named)) < len(request.named):
+        indices = _indices(device, "device", allow_none=True)
+        request = _Request(len(indices), indices)
+        if not indices or len(set(request.named)) < len(request.named):
             raise ValueError(f"device must list at least one GPU, and none twice, not {device!r}.")
         return request
     kind, number = parse_device(device, allow_auto=True)
@@ -127,7 +134,9 @@ def _parsed(device: Any) -> _Request:
         raise ValueError(f"init_device chooses among NVIDIA GPUs, so it cannot give {device!r}. Use `device` for that.")
     if kind == "gpu":
         return _Request(1, [number])
-    return _Request(0 if kind == "cpu" else number or 1)
+    if kind == "cpu":
+        return _Request(0)
+    return _Request(number or 1)
 
 
 def _indices(given: Any, name: str, *, allow_none: bool) -> list[Any]:
@@ -136,7 +145,8 @@ def _indices(given: Any, name: str, *, allow_none: bool) -> list[Any]:
         if item is None and allow_none and given is not None:
             continue
         if isinstance(item, bool) or not isinstance(item, numbers.Integral):
-            raise TypeError(f"{name} takes the indices of GPUs{' or Nones' * allow_none}, not {given!r}.")
+            wanted = "the indices of GPUs or Nones" if allow_none else "the indices of GPUs"
+            raise TypeError(f"{name} takes {wanted}, not {given!r}.")
         if item < 0:
             raise ValueError(f"{name} takes indices from 0, not {given!r}.")
     return items
@@ -146,21 +156,25 @@ def _choice_in_effect() -> _Choice | None:
     return _last_choice if _last_choice and _last_choice.variable == os.environ.get(VISIBLE) else None
 
 
-def _chosen_before(question: tuple[_Request, list[int], bool], visible: list[Gpu]) -> list[Gpu]:
-    last, by_token = _choice_in_effect(), {gpu.token: gpu for gpu in visible}
-    is_repeated = last is not None and last.question == question and by_token.keys() >= set(last.tokens)
-    return [by_token[token] for token in last.tokens] if last and is_repeated else []
+def _chosen_before(arguments: tuple[_Request, list[int], bool], visible: list[Gpu]) -> list[Gpu]:
+    """Returns the GPUs of the last call if this one repeats it, and otherwise none."""
+    last = _choice_in_effect()
+    by_token = {gpu.token: gpu for gpu in visible}
+    if last is None or last.arguments != arguments or not all(token in by_token for token in last.tokens):
+        return []
+    return [by_token[token] for token in last.tokens]
 
 
-def _chosen(request: _Request, visible: list[Gpu], hidden: list[int]) -> list[Gpu]:
+def _choose(request: _Request, visible: list[Gpu], hidden: list[int]) -> list[Gpu]:
     for index in (*request.named, *hidden):
         if index >= len(visible):
             limit = f" under {VISIBLE}={os.environ[VISIBLE]}" if VISIBLE in os.environ else ""
             if _choice_in_effect():
                 limit += ", which an earlier init_device set. To choose another, restart Python"
             raise ValueError(f"There is no GPU {index}: the visible ones are numbered 0 to {len(visible) - 1}{limit}.")
-    if both := set(request.named) & set(hidden):
-        raise ValueError(f"GPU {min(both)} is both asked for and in hide_devices.")
+    conflicts = set(request.named) & set(hidden)
+    if conflicts:
+        raise ValueError(f"GPU {min(conflicts)} is both asked for and in hide_devices.")
     free = [gpu for index, gpu in enumerate(visible) if index not in (*hidden, *request.named)]
     wanted = len(free) if request.size == _ALL else request.size - len(request.named)
     if not free and not request.named:
@@ -170,21 +184,36 @@ def _chosen(request: _Request, visible: list[Gpu], hidden: list[int]) -> list[Gp
     if wanted < len(free):
         free.sort(key=lambda gpu: 1 if gpu.free_bytes is None else -gpu.free_bytes)
     best = iter(free)
-    return [next(best) if index is None else visible[index] for index in request.places or [None] * wanted]
+    indices = request.indices or [None] * wanted
+    return [next(best) if index is None else visible[index] for index in indices]
 
 
-def _visibility(gpus: Gpus, shown: list[Gpu], hide_others: bool, framework: Framework | None) -> dict[str, str]:
-    """The variables to set so that CUDA sees these, in this order."""
-    is_late = framework is not None and framework.has_started()
+def _visibility_variables(
+    gpus: Gpus, shown: list[Gpu], hide_others: bool, framework: Framework | None
+) -> dict[str, str]:
+    """Returns the environment variables to set so that CUDA sees the GPUs of `shown`, in that order."""
+    has_started = framework is not None and framework.has_started()
     is_limited = VISIBLE in os.environ
-    if shown == gpus.visible and (not shown or (is_late and (is_limited or gpus.is_numbered_alike))):
-        return {}
-    if shown == gpus.visible and not hide_others:
-        return {} if is_limited else {ORDER: BY_BUS}
+    if shown == gpus.visible:
+        is_numbered_as_shown = is_limited or gpus.is_numbered_alike
+        if not shown or (has_started and is_numbered_as_shown):
+            return {}
+        if not hide_others:
+            return {} if is_limited else {ORDER: BY_BUS}
     return {VISIBLE: ",".join(gpu.token for gpu in shown)}
 
 
-def _check_in_effect(framework: Framework, device: object, chosen: list[Gpu]) -> None:
+def _preallocation_variables(framework: Framework | None) -> dict[str, str]:
+    """Returns the environment variables that are still to be set to turn preallocation off."""
+    if framework is None:
+        wanted = {**JAX.without_preallocation, **TENSORFLOW.without_preallocation}
+    else:
+        wanted = dict(framework.without_preallocation)
+    return {name: value for name, value in wanted.items() if os.environ.get(name) != value}
+
+
+def _refuse_late_change(framework: Framework, device: object, chosen: list[Gpu]) -> None:
+    """Raises for a framework that has started, unless the CPU was chosen and it has no GPU anyway."""
     if chosen or framework.find_device(DeviceName("gpu", 0)) is not None:
         raise AlreadyStartedError(
             f"{framework.name} has already started, so init_device({device!r}) can no longer take effect."

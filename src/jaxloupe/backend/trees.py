@@ -1,4 +1,4 @@
-"""The arrays in pytrees of any framework."""
+"""Takes the arrays of any framework out of pytrees, and puts them back."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from jaxloupe.backend.adapters.for_torch import outside_torch_compile
 
 @outside_torch_compile
 def map_arrays(fun: Callable[[Any], Any], trees: Iterable[Any]) -> list[Any]:
-    """A tree in which no leaf changes stays the same object, so a function can still write to it."""
+    """Maps `fun` over each tree's leaves. A tree in which none changes stays the same object, and can be written to."""
     mapped = []
     for tree in trees:
         leaves, treedef = jax.tree.flatten(tree)
@@ -28,13 +28,13 @@ def map_arrays(fun: Callable[[Any], Any], trees: Iterable[Any]) -> list[Any]:
 
 
 def with_named_tuples(tree: Any) -> Any:
-    """`torch.sort` and its kin return tuples with fields, of a sort that JAX takes for leaves."""
+    """Replaces the results of `torch.sort` and its kin, which JAX takes for leaves, by named tuples."""
 
-    def opened(leaf: Any) -> Any:
+    def as_named_tuple(leaf: Any) -> Any:
         is_struct = isinstance(leaf, tuple) and hasattr(leaf, "n_fields") and any(map(has_framework, leaf))
         return _named_tuple_like(type(leaf))(*leaf) if is_struct else leaf  # type: ignore[arg-type]
 
-    return jax.tree.map(opened, tree)
+    return jax.tree.map(as_named_tuple, tree)
 
 
 @functools.cache
@@ -65,19 +65,24 @@ class Remainder(NamedTuple):
     others: tuple[Any, ...]
 
     def around(self, taken: Sequence[Any]) -> Any:
-        given, pairs = iter(taken), zip(self.others, self.is_taken, strict=True)
-        return jax.tree.unflatten(self.treedef, [next(given) if is_taken else leaf for leaf, is_taken in pairs])
+        """Returns the tree with these leaves in the places of those that were taken out."""
+        remaining = iter(taken)
+        leaves = [
+            next(remaining) if is_taken else leaf for leaf, is_taken in zip(self.others, self.is_taken, strict=True)
+        ]
+        return jax.tree.unflatten(self.treedef, leaves)
 
     def emptied(self) -> Remainder:
-        """With None for the other leaves, as a gradient has."""
+        """Returns a copy with None for the other leaves, as a gradient has."""
         return self._replace(others=(None,) * len(self.others))
 
     def taken_from(self, tree: Any) -> list[Any]:
-        """The same leaves of another tree, which may have None for the others."""
+        """Returns the corresponding leaves of another tree, which may have None for the others."""
         return list(itertools.compress(self.treedef.flatten_up_to(tree), self.is_taken))
 
 
 def take(tree: Any, is_wanted: Callable[[Any], bool]) -> tuple[list[Any], Remainder]:
+    """Splits a tree into the leaves that are wanted, and the remainder."""
     leaves, treedef = jax.tree.flatten(tree)
     is_taken = tuple(map(is_wanted, leaves))
     others = tuple(None if taken else leaf for leaf, taken in zip(leaves, is_taken, strict=True))

@@ -12,9 +12,10 @@ from jaxloupe.backend.adapters.for_numpy import NumPy
 from jaxloupe.backend.adapters.for_tensorflow import TensorFlow
 from jaxloupe.backend.adapters.for_torch import Torch, outside_torch_compile
 
-NUMPY, JAX, TORCH, TENSORFLOW = FRAMEWORKS = NumPy(), Jax(), Torch(), TensorFlow()
+NUMPY, JAX, TORCH, TENSORFLOW = NumPy(), Jax(), Torch(), TensorFlow()
+FRAMEWORKS = NUMPY, JAX, TORCH, TENSORFLOW
 
-_BY_NAME = {name: framework for framework in FRAMEWORKS for name in (framework.name, framework.package)}
+_BY_NAME = {"numpy": NUMPY, "jax": JAX, "pytorch": TORCH, "torch": TORCH, "tensorflow": TENSORFLOW}
 
 
 def framework_named(name: str) -> Framework:
@@ -32,7 +33,7 @@ def owner_of(leaf: Any) -> Framework | None:
 
 @outside_torch_compile
 def framework_of(tree: Any) -> Framework | None:
-    """None if it holds no arrays. NumPy arrays go with any other framework's."""
+    """Returns the framework of a tree's arrays, or None if it has none. NumPy goes with any other framework."""
     owners = set(map(owner_of, jax.tree.leaves(tree))) - {None}
     if len(owners) > 1:
         owners.discard(NUMPY)

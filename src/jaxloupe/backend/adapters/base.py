@@ -19,10 +19,10 @@ from jaxloupe.errors import GradientError, MissingFrameworkError
 HostArray = Shaped[np.ndarray, "..."]
 
 Pullback = Callable[[list[Any]], list[Any]]
-"""From a cotangent for each result, to one for each input."""
+"""Takes a cotangent for each result, and returns one for each input."""
 
 Flat = Callable[[list[Any]], tuple[list[Any], Any]]
-"""A function from floating arrays to floating arrays, and to anything else beside them."""
+"""Takes floating arrays, and returns floating arrays and any auxiliary data."""
 
 _SECOND_DERIVATIVE = (
     "A second derivative of {} was asked for, and only first derivatives pass from one framework to another."
@@ -35,7 +35,7 @@ COMPLEX_DERIVATIVE = (
 
 
 def refusing_second_derivative(name: str) -> Callable[..., NoReturn]:
-    """A pullback or a JVP rule for a gradient that came from another framework."""
+    """Returns a pullback or a JVP rule that raises, for a gradient that came from another framework."""
 
     def refuse(*_: Any) -> NoReturn:
         raise GradientError(_SECOND_DERIVATIVE.format(name))
@@ -44,7 +44,10 @@ def refusing_second_derivative(name: str) -> Callable[..., NoReturn]:
 
 
 def writable_view(array: HostArray) -> HostArray:
-    """DLPack will not hand a read-only array to a framework that has none. `convert` decides whether it may go."""
+    """Returns a view that claims to be writable, since DLPack will not pass a read-only array to every framework.
+
+    `convert` decides beforehand whether that is safe.
+    """
     if array.flags.writeable:
         return array
     interface = array.__array_interface__
@@ -67,7 +70,7 @@ class Framework(abc.ABC):
 
     @property
     def module(self) -> Any:
-        """Where its array functions are."""
+        """The module that has its array functions, imported on first use."""
         try:
             return sys.modules.get(self.package) or importlib.import_module(self.package)
         except ModuleNotFoundError as error:
@@ -82,40 +85,41 @@ class Framework(abc.ABC):
 
     @abc.abstractmethod
     def owns(self, leaf: object) -> bool:
-        """It imports nothing."""
+        """Returns whether a leaf is one of its arrays, without importing the framework."""
 
     @abc.abstractmethod
     def dtype_of(self, array: Any) -> np.dtype: ...
 
     @abc.abstractmethod
     def cast(self, array: Any, dtype: np.dtype) -> Any:
-        """Gradients flow through it."""
+        """Casts an array in a way that gradients flow through."""
 
     @abc.abstractmethod
     def to_host(self, array: Any) -> HostArray:
-        """The same memory if that can be, and otherwise a copy."""
+        """Returns a NumPy array on the same memory if that is possible, and otherwise a copy."""
 
     @abc.abstractmethod
     def from_host(self, array: HostArray) -> Any:
-        """Likewise."""
+        """Returns one of its arrays on the same memory if that is possible, and otherwise a copy."""
 
     def address(self, array: Any) -> int | None:
-        """Of its first element. None if it has no one buffer."""
+        """Returns the address of an array's first element, or None if it has no single buffer."""
         return self.to_host(array).ctypes.data
 
     def stored_dtype(self, dtype: np.dtype) -> np.dtype:
+        """Returns the dtype that the framework gives to data of this dtype."""
         return dtype
 
     def is_on_accelerator(self, array: Any) -> bool:
-        """Whether it lies on one accelerator, from where DLPack can pass it on."""
+        """Returns whether an array lies on one accelerator, from where DLPack can pass it on."""
         return False
 
     def exported(self, array: Any, *, copy: bool) -> Any:
-        """Of an array on an accelerator: something that has `__dlpack__`."""
+        """Returns an object with `__dlpack__` for an array on an accelerator."""
         raise NotImplementedError
 
     def from_accelerator(self, exported: Any) -> Any | None:
-        """None if it has to go through the host."""
+        """Returns an array for what another framework exported, or None if it has to go through the host."""
         return None
 
     # Devices.
@@ -130,7 +134,7 @@ class Framework(abc.ABC):
         return None
 
     def placing(self, device: Any) -> contextlib.AbstractContextManager[Any]:
-        """Inside it, new arrays go to `device`."""
+        """Returns a context in which new arrays go to `device`."""
         return contextlib.nullcontext()
 
     def moved(self, array: Any, device: Any) -> Any:
@@ -139,28 +143,29 @@ class Framework(abc.ABC):
     # Functions.
 
     def takes_option(self, name: str, value: object) -> bool:
+        """Returns whether a keyword of `jit` is meant for this framework's compiler."""
         return False
 
     def compiled(self, fun: Callable[..., Any], **options: Any) -> Callable[..., Any]:
         return fun
 
     def compiled_with_gradients(self, fun: Callable[..., Any]) -> Callable[..., Any]:
-        """For a function that calls `vjp`."""
+        """Compiles a function that calls `vjp`, if the framework can."""
         return fun
 
     def is_watched(self, array: Any) -> bool:
-        """Whether a gradient may later be asked for with respect to it."""
+        """Returns whether a gradient may later be asked for with respect to an array."""
         return False
 
     def detached(self, array: Any) -> Any:
-        """Without the record that a framework keeps of how an array was computed."""
+        """Returns an array without the framework's record of how it was computed."""
         return array
 
     def vjp(self, fun: Flat, inputs: list[Any]) -> tuple[list[Any], Pullback, Any]:
         raise GradientError(f"{self.name} cannot differentiate. Give make_agnostic a grad_fn or a value_and_grad_fn.")
 
-    def _connected(self, inputs: list[Any], gradients: Sequence[Any]) -> list[Any]:
-        """Zeros for the inputs that the result does not depend on. If that is all of them, something is amiss."""
+    def _fill_missing_gradients(self, inputs: list[Any], gradients: Sequence[Any]) -> list[Any]:
+        """Returns the gradients with zeros for unused inputs. If all are unused, the graph was cut, and it raises."""
         if all(gradient is None for gradient in gradients):
             raise GradientError(
                 f"{self.name} has no record of how the result depends on the input. The function may detach it, or go"
@@ -172,5 +177,5 @@ class Framework(abc.ABC):
     def with_pullback(
         self, name: str, forward: Callable[[list[Any]], tuple[list[Any], Pullback]], inputs: list[Any]
     ) -> list[Any]:
-        """The results of `forward`, through which this framework's gradients then flow."""
+        """Returns the results of `forward`, with its pullback registered as their gradient in this framework."""
         return forward(inputs)[0]

@@ -1,4 +1,4 @@
-"""JAX. Traced arrays reach other frameworks through `host_calls`, not through here."""
+"""The adapter for JAX. Traced arrays reach other frameworks through `host_calls`, not through here."""
 
 from __future__ import annotations
 
@@ -98,5 +98,5 @@ class Jax(Framework):
         return isinstance(array, jax.core.Tracer)
 
     def vjp(self, fun: Flat, inputs: list[Any]) -> tuple[list[Any], Pullback, Any]:
-        results, pullback, extra = eqx.filter_vjp(fun, inputs, has_aux=True)
-        return results, lambda cotangents: pullback(cotangents)[0], extra
+        results, pullback, aux = eqx.filter_vjp(fun, inputs, has_aux=True)
+        return results, lambda cotangents: pullback(cotangents)[0], aux

@@ -1,4 +1,4 @@
-"""NumPy."""
+"""The adapter for NumPy."""
 
 from __future__ import annotations
 

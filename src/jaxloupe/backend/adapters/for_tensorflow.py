@@ -1,4 +1,4 @@
-"""TensorFlow."""
+"""The adapter for TensorFlow."""
 
 from __future__ import annotations
 
@@ -85,27 +85,28 @@ class TensorFlow(Framework):
         return True  # It does not tell whether a tape is recording.
 
     def vjp(self, fun: Flat, inputs: list[Any]) -> tuple[list[Any], Pullback, Any]:
-        own = [self.module.identity(array) for array in inputs]
+        watched = [self.module.identity(array) for array in inputs]
         with self.module.GradientTape(persistent=True) as tape:
-            tape.watch(own)
-            results, extra = fun(own)
+            tape.watch(watched)
+            results, aux = fun(watched)
 
         def pullback(cotangents: list[Any]) -> list[Any]:
-            gradients = self._connected(own, tape.gradient(results, own, cotangents))
+            gradients = self._fill_missing_gradients(watched, tape.gradient(results, watched, cotangents))
             return list(map(self.module.convert_to_tensor, gradients))
 
-        return results, pullback, extra
+        return results, pullback, aux
 
     def with_pullback(
         self, name: str, forward: Callable[[list[Any]], tuple[list[Any], Pullback]], inputs: list[Any]
     ) -> list[Any]:
         refuse = refusing_second_derivative(name)
 
-        def foreign(*given: Any) -> tuple[list[Any], Callable[..., Any]]:
-            results, pullback = forward(list(given))
+        def foreign(*primals: Any) -> tuple[list[Any], Callable[..., Any]]:
+            results, pullback = forward(list(primals))
 
             def gradients(*cotangents: Any) -> list[Any]:
-                return self.with_pullback(name, lambda _: (pullback(list(cotangents)), refuse), [*cotangents, *given])
+                # Tied to the inputs, so that a second derivative meets the refusal instead of a constant.
+                return self.with_pullback(name, lambda _: (pullback(list(cotangents)), refuse), [*cotangents, *primals])
 
             return results, gradients
 

@@ -1,4 +1,4 @@
-"""PyTorch."""
+"""The adapter for PyTorch."""
 
 from __future__ import annotations
 
@@ -27,12 +27,14 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def outside_torch_compile(fun: F) -> F:
-    """`torch.compile` reads Python code, and fails on JAX's pytrees. This makes it call `fun` as it is."""
+    """Makes `torch.compile` call `fun` as it is. It would otherwise read the code, and fail on JAX's pytrees."""
 
     @functools.wraps(fun)
     def guarded(*args: Any, **kwargs: Any) -> Any:
         compiler = getattr(sys.modules.get("torch"), "compiler", None)
-        return (compiler.disable(fun) if compiler and compiler.is_compiling() else fun)(*args, **kwargs)
+        if compiler and compiler.is_compiling():
+            return compiler.disable(fun)(*args, **kwargs)
+        return fun(*args, **kwargs)
 
     return cast(F, guarded)
 
@@ -51,7 +53,7 @@ class Torch(Framework):
         return array.to(_torch_dtype(self.module, dtype))
 
     def _plain(self, array: Any) -> Any:
-        """DLPack knows nothing of a conjugation or a negation that is still to be done."""
+        """Returns a tensor that DLPack can pass: detached, and with any lazy conjugation or negation carried out."""
         if array.layout != self.module.strided or array.is_meta or array.is_nested:
             raise TypeError("it is not a dense tensor that holds data.")
         is_plain = not (array.requires_grad or array.is_conj() or array.is_neg())
@@ -59,17 +61,18 @@ class Torch(Framework):
 
     def to_host(self, array: Any) -> HostArray:
         dtype, tensor = self.dtype_of(array), self._plain(array).cpu()
-        if _carrier(dtype) is dtype:
+        if _dlpack_dtype(dtype) is dtype:
             return np.from_dlpack(tensor)
-        return np.from_dlpack(tensor.view(_torch_dtype(self.module, _carrier(dtype)))).view(dtype)
+        return np.from_dlpack(tensor.view(_torch_dtype(self.module, _dlpack_dtype(dtype)))).view(dtype)
 
     def from_host(self, array: HostArray) -> Any:
-        dtype = _torch_dtype(torch := self.module, array.dtype)
+        torch = self.module
+        dtype = _torch_dtype(torch, array.dtype)
         if not array.size:
             return torch.empty(array.shape, dtype=dtype, device="cpu")
         if any(stride < 0 or stride % array.itemsize for stride in array.strides):
             array = array.copy()
-        tensor = torch.from_dlpack(writable_view(array.view(_carrier(array.dtype))).__dlpack__())
+        tensor = torch.from_dlpack(writable_view(array.view(_dlpack_dtype(array.dtype))).__dlpack__())
         return tensor if tensor.dtype is dtype else tensor.view(dtype)
 
     def address(self, array: Any) -> int | None:
@@ -104,11 +107,9 @@ class Torch(Framework):
         return array.to(device)
 
     def takes_option(self, name: str, value: object) -> bool:
-        return (
-            value not in PLATFORMS
-            if name == "backend"
-            else name in ("disable", "dynamic", "fullgraph", "mode", "options")
-        )
+        if name == "backend":
+            return value not in PLATFORMS
+        return name in ("disable", "dynamic", "fullgraph", "mode", "options")
 
     def compiled(self, fun: Callable[..., Any], **options: Any) -> Callable[..., Any]:
         return self.module.compile(fun, **options)
@@ -128,33 +129,30 @@ class Torch(Framework):
             yield
 
     def vjp(self, fun: Flat, inputs: list[Any]) -> tuple[list[Any], Pullback, Any]:
-        """Where an input is watched, the results and the gradients can be differentiated again."""
-        torch, watched = self.module, list(map(self._is_recorded, inputs))
+        """If autograd is recording an input, the results and the gradients can be differentiated again."""
+        is_recorded = [self._is_recorded(x) for x in inputs]
+        keeps_graph = any(is_recorded)
         with self._recording():
-            own = [
-                x.clone() if kept else x.detach().clone().requires_grad_()
-                for x, kept in zip(inputs, watched, strict=True)
-            ]
-            results, extra = fun(own)
+            primals = []
+            for x, x_is_recorded in zip(inputs, is_recorded, strict=True):
+                primals.append(x.clone() if x_is_recorded else x.detach().clone().requires_grad_())
+            results, aux = fun(primals)
 
         def pullback(cotangents: list[Any]) -> list[Any]:
             pairs = [pair for pair in zip(results, cotangents, strict=True) if pair[0].requires_grad]
-            found = [None] * len(own)
+            gradients = [None] * len(primals)
             if pairs:
                 outputs, weights = zip(*pairs, strict=True)
                 with self._recording():
-                    found = torch.autograd.grad(
-                        outputs, own, weights, retain_graph=True, create_graph=any(watched), allow_unused=True
+                    gradients = self.module.autograd.grad(
+                        outputs, primals, weights, retain_graph=True, create_graph=keeps_graph, allow_unused=True
                     )
-            return self._connected(own, found)
+            return self._fill_missing_gradients(primals, gradients)
 
-        if any(watched):
-            return results, pullback, extra
-        return (
-            list(map(self.detached, results)),
-            pullback,
-            jax.tree.map(lambda x: x.detach() if self.owns(x) else x, extra),
-        )
+        if keeps_graph:
+            return results, pullback, aux
+        aux = jax.tree.map(lambda leaf: leaf.detach() if self.owns(leaf) else leaf, aux)
+        return [result.detach() for result in results], pullback, aux
 
     def with_pullback(
         self, name: str, forward: Callable[[list[Any]], tuple[list[Any], Pullback]], inputs: list[Any]
@@ -177,8 +175,8 @@ def _torch_dtype(torch: Any, dtype: np.dtype) -> Any:
     return getattr(torch, dtype.name)
 
 
-def _carrier(dtype: np.dtype) -> np.dtype:
-    """NumPy's DLPack does not know bfloat16 and its kin, so they cross as integers."""
+def _dlpack_dtype(dtype: np.dtype) -> np.dtype:
+    """Returns the dtype in which data crosses. NumPy's DLPack knows no bfloat16 or its kin, so those go as integers."""
     return dtype if dtype.kind in "biufc" and dtype.isbuiltin == 1 else np.dtype(f"int{8 * dtype.itemsize}")
 
 
@@ -196,8 +194,8 @@ def _function_class(torch: Any) -> Any:
         def backward(context: Any, *cotangents: Any) -> tuple[Any, ...]:
             name = context.function_name
 
-            def gradients(given: list[Any]) -> tuple[list[Any], Pullback]:
-                return context.pullback(given[: len(cotangents)]), refusing_second_derivative(name)
+            def gradients(operands: list[Any]) -> tuple[list[Any], Pullback]:
+                return context.pullback(operands[: len(cotangents)]), refusing_second_derivative(name)
 
             # Tied to the inputs, so that a second derivative meets the refusal instead of a constant.
             return None, None, *Foreign.apply(name, gradients, *cotangents, *context.saved_tensors)
