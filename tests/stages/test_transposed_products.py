@@ -61,7 +61,7 @@ def test_each_layer_has_its_own_products(name):
     table = jl.profile(lambda layers, x: fun(layers, x), LAYERS, BATCH).time("module")
     flops = {row.name: row.flops for row in table if row.name.startswith("layers")}
     assert flops == {f"layers[{i}]": products * FLOPS for i in range(3)}
-    assert "transposition" not in str(table)
+    assert "merged with a transposition" in " ".join(str(table).split())
 
 
 @pytest.mark.parametrize("framework", FRAMEWORKS)
@@ -100,7 +100,7 @@ def test_a_saved_module_is_doubted_wherever_it_names_lines(tmp_path):
 
 
 @pytest.mark.parametrize("fun", [lambda w, x: (x @ w).T, jax.grad(lambda w, x: jnp.tanh(x @ w).sum())])
-def test_a_table_that_may_be_right_keeps_its_released_text(tmp_path, fun):
+def test_plain_text_has_the_doubt_too(tmp_path, fun):
     program = saved(tmp_path, fun, BATCH, BATCH)
     for table in (program.cost(), program.kernels()):
         assert "transposition" not in str(table)
