@@ -61,7 +61,7 @@ def test_each_layer_has_its_own_products(name):
     table = jl.profile(lambda layers, x: fun(layers, x), LAYERS, BATCH).time("module")
     flops = {row.name: row.flops for row in table if row.name.startswith("layers")}
     assert flops == {f"layers[{i}]": products * FLOPS for i in range(3)}
-    assert "merged with a transposition" in " ".join(str(table).split())
+    assert "transposition" not in str(table)
 
 
 @pytest.mark.parametrize("framework", FRAMEWORKS)
@@ -103,7 +103,7 @@ def test_a_saved_module_is_doubted_wherever_it_names_lines(tmp_path):
 def test_plain_text_has_the_doubt_too(tmp_path, fun):
     program = saved(tmp_path, fun, BATCH, BATCH)
     for table in (program.cost(), program.kernels()):
-        assert "transposition" not in str(table)
+        assert "merged with a transposition" in str(table)
         assert "merged with a transposition" in table.to_markdown()
 
 
