@@ -2,6 +2,9 @@
 
 import doctest
 import os
+import shutil
+import subprocess
+import sys
 
 # Before JAX starts. Processes that the tests start inherit it.
 # Tests run each program once, so optimizing its machine code only costs time. The HLO passes still run.
@@ -28,6 +31,30 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+_HAS_NO_GRAPHVIZ = pytest.StashKey[bool]()
+
+
+def pytest_configure(config):
+    # pygraphviz's wheel needs glib and X11, which slim container images lack.
+    config.stash[_HAS_NO_GRAPHVIZ] = (
+        not os.environ.get("CI")
+        and shutil.which("dot") is None
+        and subprocess.run([sys.executable, "-c", "import pygraphviz"], capture_output=True).returncode != 0
+    )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """Skips a test that failed for lack of Graphviz, on a machine where none can run."""
+    report = yield
+    if report.failed and item.config.stash[_HAS_NO_GRAPHVIZ]:
+        output = report.longreprtext + report.capstderr
+        if "Drawing needs Graphviz" in output:
+            report.outcome = "skipped"
+            report.longrepr = (str(item.path), 1, "No `dot` on the PATH, and pygraphviz does not load. CI has both.")
+    return report
+
+
 @pytest.fixture(autouse=True)
 def _examples_run_in_an_empty_folder(request, doctest_namespace):
     if isinstance(request.node, pytest.DoctestItem):
@@ -41,4 +68,5 @@ def _examples_run_in_an_empty_folder(request, doctest_namespace):
 
 
 def _end_output_at_fence(example: doctest.Example):
+    """Drops the fence of a Markdown code block, which doctest would take for expected output."""
     example.want = example.want.partition("```")[0]

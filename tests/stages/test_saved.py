@@ -176,5 +176,5 @@ def test_the_command_does_not_overwrite_its_input(tmp_path, capsys):
 def test_the_module_runs_as_a_command(dump, tmp_path):
     command = [sys.executable, "-m", "jaxloupe", "draw", dump(MODULES[1]), "-o", "out.png", "--color", "dtype"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True)
-    assert (done.returncode, done.stderr) == (0, b"")
+    assert (done.returncode, done.stderr) == (0, b""), done.stderr.decode()
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
