@@ -248,7 +248,7 @@ def test_detail_names_arguments_and_keeps_the_total():
 
 def grouped(lengths):
     buffers = {name: Buffer(ArrayType("u8", (n,)), n, None, 0, 0, 0) for name, n in lengths.items()}
-    return {name: sum(b.bytes for b in own) for name, own in argument_groups(buffers.items()).items()}
+    return {name: sum(b.bytes for b in group) for name, group in argument_groups(buffers.items()).items()}
 
 
 @pytest.mark.parametrize("step", [".blocks[{}]", "['Block_{}']"])
