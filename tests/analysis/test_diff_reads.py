@@ -7,6 +7,7 @@ import functools
 import importlib
 import os
 import sys
+import threading
 import types
 
 import equinox as eqx
@@ -248,3 +249,26 @@ def test_a_name_that_is_read_of_another_object_does_not_count(project):
     old = program()
     settings.UNREAD = 2
     assert not old.diff(program())
+
+
+def test_an_attribute_that_holds_a_lock_is_not_passed_over(project, tmp_path):
+    settings = project.settings
+    settings.config, settings.lock = types.SimpleNamespace(scale=1, lock=threading.Lock()), threading.Lock()
+
+    def program(read):
+        return jl.trace(lambda x: jax.pure_callback(functools.partial(read, settings), x, x), X)
+
+    def scaled(module, x):
+        return x * module.config.scale
+
+    def locked(module, x):
+        with module.lock:
+            return x
+
+    old, old_locked = program(scaled), program(locked)
+    assert not old.diff(program(scaled))
+    settings.config.scale, settings.lock = 2, threading.Lock()
+    assert [edit.detail for edit in old.diff(program(scaled))] == ["its callback could not be compared"]
+    assert not old_locked.diff(program(locked))
+    with pytest.warns(UserWarning, match="A pin does not see all that the callback scaled"):
+        jl.assert_pinned(old, tmp_path / "scaled.pin", update=True)

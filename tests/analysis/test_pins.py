@@ -74,6 +74,13 @@ def test_format_1_opens_and_holds():
     assert "its derivative rule differs" in "".join(failure(sample(slope=3.0), SAMPLE))
 
 
+def test_a_stored_pin_of_a_function_on_the_host_holds():
+    """Its digests depend on the names of jaxloupe's own callbacks and on their closures. Never write it again."""
+    total = jl.backend.make_agnostic(implementation="numpy", value_fn=np.sum, grad_fn=np.ones_like)
+    name = "format-1-host-jax0.10.pin" if jax.__version_info__ < (0, 12) else "format-1-host.pin"
+    jl.assert_pinned(jl.trace(total, X), SAMPLE.with_name(name))
+
+
 def test_a_pin_is_written_only_on_request_and_only_if_it_differs(path, monkeypatch):
     sine, cosine = jl.trace(jnp.sin, X), jl.trace(jnp.cos, X)
     monkeypatch.setenv("JAXLOUPE_UPDATE_PINS", "0")

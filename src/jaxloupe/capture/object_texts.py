@@ -19,6 +19,7 @@ import logging
 import os
 import re
 import sys
+import threading
 import types
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -39,6 +40,7 @@ UNSEEN = "?"
 
 _PLAIN_TYPES = (type(None), bool, int, float, complex, str, bytes, type(...), range)
 _METHOD_TYPES = (types.FunctionType, staticmethod, classmethod, property)
+_LOCK_TYPES = (type(threading.Lock()), type(threading.RLock()))
 _IMPLICIT_METHODS = ("__call__", "__getitem__", "__missing__")
 _MAX_OBJECTS, _MAX_DEPTH = 200_000, 60
 _PROCESS_TOKEN = os.urandom(8).hex()
@@ -57,6 +59,18 @@ def unseen(value: object) -> str:
 def has_unseen(text: str) -> bool:
     """Tells whether a text stands for something that has a part which could not be looked into."""
     return _UNSEEN_DIGEST.search(text) is not None
+
+
+class PartlySeenText(str):
+    """The text of a callback that reads an attribute, such as of a module, with a part that cannot be looked into."""
+
+    seen_part: str
+    """The text without such attributes, which is what pins hold."""
+
+    def __new__(cls, seen_part: str, rest: str) -> PartlySeenText:
+        text = super().__new__(cls, f"{seen_part} {rest}")
+        text.seen_part = seen_part
+        return text
 
 
 class Reading(NamedTuple):
@@ -103,14 +117,20 @@ class ObjectTexts:
         skipped_before = self._skipped_jaxpr_count
         text = self.of(value)
         attributes_read: set[tuple[str, str]] = set()
+        partly_seen = []
         while attributes := passed_on(self._names, attributes_read):  # Each may bring code that reads more.
-            for attribute_text in map(self.of, attributes):
-                if not has_unseen(attribute_text):  # Often it is a lock, which says nothing.
+            for attribute in attributes:
+                attribute_text = self.of(attribute)
+                if not has_unseen(attribute_text):
                     text += f" {attribute_text}"
+                elif not isinstance(attribute, _LOCK_TYPES):  # Which lock is held changes no result.
+                    partly_seen.append(attribute_text)
         if self._skipped_jaxpr_count != skipped_before:
             return None
         keywords = keyword_places(list(dict.fromkeys(self._names))) if self._names else ()
-        return f"{text} #{digest(repr(keywords))}" if keywords else text
+        if keywords:
+            text += f" #{digest(repr(keywords))}"
+        return PartlySeenText(text, " ".join(partly_seen)) if partly_seen else text
 
     def readings(self) -> list[Reading]:
         return list(self._cache.values())

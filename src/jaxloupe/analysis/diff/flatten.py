@@ -27,7 +27,7 @@ from jaxloupe.analysis.diff.terms import (
 from jaxloupe.analysis.diff.updates import mark_updates, path_in
 from jaxloupe.capture.capture import Capture
 from jaxloupe.capture.derivatives import DERIVATIVES, Rules, rules_of
-from jaxloupe.capture.object_texts import UNSEEN, ObjectTexts, Reading, has_unseen, unseen
+from jaxloupe.capture.object_texts import UNSEEN, ObjectTexts, PartlySeenText, Reading, has_unseen, unseen
 from jaxloupe.capture.outside_code import OutsideCode
 from jaxloupe.core import traits
 from jaxloupe.errors import JaxloupeError
@@ -286,7 +286,9 @@ def _jaxpr_text(jaxpr: jaxprs.AnyJaxpr, shared: _Shared, derivatives: int) -> st
 
 
 def _has_unseen_part(term: Term) -> bool:
-    texts = [*term.params.values(), *(constant.digest for constant in term.constants())]
+    """Tells whether a term cannot be pinned, because a part of it equals only itself."""
+    texts = [text.seen_part if isinstance(text, PartlySeenText) else text for text in term.params.values()]
+    texts += [constant.digest for constant in term.constants()]
     return any(map(has_unseen, texts))
 
 

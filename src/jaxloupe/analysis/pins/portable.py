@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,7 +16,7 @@ from jaxloupe.analysis.diff.terms import Constant, DescribedText, Result, Term, 
 from jaxloupe.analysis.pins.constants import pinned_constant
 from jaxloupe.analysis.pins.syntax import DIGEST, short_digest
 from jaxloupe.capture.capture import Capture
-from jaxloupe.capture.object_texts import UNSEEN, digest, has_unseen
+from jaxloupe.capture.object_texts import UNSEEN, PartlySeenText, digest, has_unseen
 from jaxloupe.stages.jaxpr.attributes import description_of
 
 _DIGEST = re.compile(DIGEST)
@@ -94,6 +95,13 @@ def _portable_text(op: str, key: str, value: Any, text: str) -> str:
     if builtin_name:
         return builtin_name
     description = description_of(op, key, value) or getattr(text, "description", "") or _sharding_description(value)
+    if isinstance(text, PartlySeenText):  # Format 1 leaves such attributes out, and stored pins must go on holding.
+        warnings.warn(
+            f"A pin does not see all that the {key} {description} of a {op} reads: an attribute that cannot be looked"
+            " into, such as an open file or an object that holds a lock, is left out as a whole.",
+            stacklevel=1,
+        )
+        text = text.seen_part
     mark = UNSEEN if has_unseen(text) else ""
     return DescribedText(short_digest(text) + mark, description)
 
