@@ -2,18 +2,20 @@
 
 import jax
 import numpy as np
+import pytest
 
 from jaxloupe._compat import cache_misses
 from jaxloupe._compat.trace_events import Listener, Phase
+from jaxloupe.errors import UnsupportedVersionError
 
 X = np.ones(3, "float32")
 
 
 def heard(phase, read, job):
-    found = []
-    with Listener(lambda work: work.phase is phase and found.append(read(work))):
+    readings = []
+    with Listener(lambda work: work.phase is phase and readings.append(read(work))):
         job()
-    return found
+    return readings
 
 
 def test_a_call_and_the_earlier_ones():
@@ -24,14 +26,15 @@ def test_a_call_and_the_earlier_ones():
         miss = cache_misses.cache_miss(work)
         assert isinstance(miss, cache_misses.CacheMiss)
         assert (miss.fun, miss.static, miss.is_transformed) == (fun, {1, "n"}, False)
-        assert miss.underneath()[0] == ((),)
-        assert miss.source == cache_misses.source_of(work)
+        assert (miss.transformations, miss.without_tracers().args[1]) == (((),), 2)
+        assert miss.source == cache_misses.source_of(work) == cache_misses.FunctionSource("fun", place)
         assert not miss.options["donate_argnums"]
         assert list(cache_misses.operands(work)) == ["x"]
-        ((traced, settings),) = cache_misses.cached_traces(miss)
+        ((traced, settings),) = cache_misses.cached_traces(miss.fun, miss.info)
         assert (traced.args, settings) == ((jax.ShapeDtypeStruct((3,), "float32"), 2), cache_misses.settings())
         return {call.args[0].sharding for call in cache_misses.cached_placements(work, miss)}
 
+    place = __file__, fun.__code__.co_firstlineno
     committed = jax.device_put(X, jax.devices()[1])
     jitted = jax.jit(fun, static_argnums=1, keep_unused=True)
     jitted(X, 2)
@@ -75,3 +78,18 @@ def test_the_calls_in_progress():
 
     jax.jit(fun)()
     assert cache_misses.calls_in_progress() == []
+
+
+def test_the_keys_of_a_weak_cache():
+    cache = jax._src.util.weakref_lru_cache(lambda owner, number: number)
+    cache(heard, 1), cache(test_the_context, 2)
+    assert [args for _, args, _ in cache_misses.cache_keys(cache, heard)] == [(1,)]
+
+
+def test_a_function_that_is_gone_is_noticed(monkeypatch):
+    cache_misses.check_frame_names()
+    cache_misses.check_frame_name(cache_misses.CALLS_A_JIT)
+    monkeypatch.delattr(jax._src.pjit, "_infer_params")
+    for read in (cache_misses.check_frame_names, cache_misses.calls_in_progress):
+        with pytest.raises(UnsupportedVersionError, match="_infer_params"):
+            read()

@@ -1,5 +1,7 @@
 """What jitted functions remember."""
 
+import inspect
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -32,16 +34,16 @@ def test_jit_settings(library):
     else:
         jit = jax.jit if library == "jax" else pytest.importorskip("flax.nnx").jit
         jitted = jit(jnp.polyval, donate_argnums=1, keep_unused=True)
-    found = jits.jit_settings(jitted)
-    assert isinstance(found, jits.JitSettings)
-    assert (found.library, found.fun, found.options) == (library, jnp.polyval, {"keep_unused": True})
-    assert (found.donates(0), found.donates(1)) == (False, True)
+    settings = jits.jit_settings(jitted)
+    assert isinstance(settings, jits.JitSettings)
+    assert (settings.library, settings.fun, settings.options) == (library, jnp.polyval, {"keep_unused": True})
+    assert (settings.donates(0), settings.donates(1)) == (False, True)
 
 
 def test_static_arguments_and_shardings():
     sharding = X.sharding
-    found = jits.jit_settings(jax.jit(lambda x, n: x, static_argnums=1, out_shardings=sharding))
-    assert (found.static, found.out_shardings) == ({1, "n"}, sharding)
+    settings = jits.jit_settings(jax.jit(lambda x, n: x, static_argnums=1, out_shardings=sharding))
+    assert (settings.static, settings.out_shardings) == ({1, "n"}, sharding)
     assert jits.jit_settings(abs) is None
 
 
@@ -59,21 +61,29 @@ def test_a_cached_trace_is_found_without_entering_the_function(jit):
 
 
 def test_the_call_that_is_binding_a_jit(monkeypatch):
-    found, bind = [], primitives.jit_p.bind
+    calls, bind = [], primitives.jit_p.bind
 
     def fun(x):
         return x
 
     # Our own frames are passed over, so the spy poses as one of them.
     spy = eval(
-        "lambda *a, **k: found.append(running()) or bind(*a, **k)",
-        {"__name__": "jaxloupe.spy", "found": found, "running": jits.running_jit_call, "bind": bind},
+        "lambda *a, **k: calls.append(running()) or bind(*a, **k)",
+        {"__name__": "jaxloupe.spy", "calls": calls, "running": jits.running_jit_call, "bind": bind},
     )
     monkeypatch.setitem(vars(primitives.jit_p), "bind", spy)
     (eqn,) = eqns(jax.jit(fun), X)
-    (call,) = found
+    (call,) = calls
     assert isinstance(call, jits.JitCall)
     assert (call.fun, len(call.trace().invars)) == (fun, len(eqn.invars))
+
+
+def test_a_renamed_caller_is_announced(monkeypatch):
+    maker = jax._src.pjit._cpp_pjit
+    constants = [c.replace(co_name="renamed") if inspect.iscode(c) else c for c in maker.__code__.co_consts]
+    monkeypatch.setattr(maker, "__code__", maker.__code__.replace(co_consts=tuple(constants)))
+    with pytest.warns(UserWarning, match="not checked .* `cache_miss`"):
+        assert jits.running_jit_call() is None
 
 
 def test_the_codes_that_checkify_has_issued():

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import inspect
 import sys
 import threading
 import time
@@ -252,6 +253,75 @@ def test_transformations_of_a_jitted_function_are_charged_to_it():
     with watched() as rows:
         mapped(ones(8))
     assert rows["double"].compiles == 1
+
+
+@pytest.mark.parametrize("is_warm", [False, True], ids=["in the block", "before the block"])
+@pytest.mark.parametrize(
+    ("options", "args", "cause"),
+    [
+        ({}, ({"w": ones(2, 5)}, 1, ones(2)), "weights['w']: f32[2,3] -> f32[2,5]"),
+        ({}, ({"w": ones(2, 3)}, 2, ones(2)), "power: 1 -> 2"),
+        ({}, ({"w": ones(2, 3)}, 1, [ones(2)]), "x: float32[2] -> list of 1"),
+        (
+            {},
+            ({"w": ones(4, 3)}, 1, ones(4)),
+            "weights['w']: f32[2,3] -> f32[4,3]; x: f32[2] -> f32[4]; the size of the mapped axis: 2 -> 4",
+        ),
+        ({"in_axes": (0, None, None)}, ({"w": ones(2, 3)}, 1, ones(2)), "in_axes: 0 -> (0, None, None)"),
+        ({"donate_argnums": 2}, ({"w": ones(2, 3)}, 1, ones(2)), "donate_argnums: () -> (2,)"),
+        ({"devices": jax.devices()[2:4]}, ({"w": ones(2, 3)}, 1, ones(2)), "the 2 devices: (0, 1) -> (2, 3)"),
+    ],
+)
+def test_a_pmap_is_compared_as_it_was_called(options, args, cause, is_warm):
+    def step(weights, power, x):
+        return x
+
+    def first_call():
+        jax.pmap(step, static_broadcasted_argnums=1)({"w": ones(2, 3)}, 1, ones(2))
+
+    if is_warm:
+        first_call()
+    with watched() as rows:
+        first_call()
+        jax.pmap(step, static_broadcasted_argnums=1, **options)(*args)
+    assert (rows["step"].line, rows["step"].cause) == (line_with(step, "def"), cause)
+
+
+@pytest.mark.parametrize("pmap", [jax.pmap, eqx.filter_pmap, nnx.pmap])
+def test_only_a_pmap_of_a_new_function_is_called_new(pmap):
+    def step(x):
+        return x
+
+    with watched() as rows:
+        for _ in range(2):
+            pmap(lambda x: x)(ones(2))
+        mapped = pmap(step)
+        mapped(ones(2, 1)), mapped(ones(2, 3))
+    assert rows["<lambda>"].cause == f"<lambda> -> another <lambda> {ONCE}"
+    assert rows["step"].cause == "x: f32[2,1] -> f32[2,3]"
+
+
+@pytest.mark.parametrize("name", ["_infer_params", "jit_lower", "_pjit_call_impl_python"])
+def test_it_says_so_if_jax_has_renamed_a_function(name, monkeypatch):
+    function = inspect.unwrap(getattr(jax._src.pjit, name))
+    monkeypatch.setattr(function, "__code__", function.__code__.replace(co_name="renamed"))
+    jitted = jax.jit(lambda x: x)
+    with jl.watch_compiles() as watch:
+        jitted(ones(1)), jitted(ones(2))
+    assert sum(row.compiles for row in watch.table()) == 2
+    unknown = f"not known: this version of jaxloupe cannot read the calls of JAX {jax.__version__}"
+    assert all(row.cause.startswith(unknown) for row in watch.table())
+    assert f"`{name}`" in str(watch)
+    with pytest.raises(jl.JaxloupeError, match=f"JAX {jax.__version__}.*`{name}`"):
+        jl.watch_retraces(jitted)
+
+
+def test_a_key_with_a_colon_is_one_path():
+    jitted = jax.jit(lambda x: 0)
+    with watched() as rows:
+        for length in (1, 2):
+            jitted.trace({"a: b": ones(length), "c: d": ones(length)})
+    assert rows["<lambda>"].cause.startswith("x['a: b'] and 1 more: f32[1] -> f32[2];")
 
 
 def test_eager_operations_are_grouped_by_line():

@@ -95,6 +95,31 @@ def test_a_new_lambda():
     assert cause.startswith("f: <lambda> -> another <lambda> (a new object")
 
 
+def test_a_class_that_is_made_anew():
+    (cause,) = causes(jax.jit(lambda x: 0), *([collections.namedtuple("Batch", "x")(X)] for _ in range(2)))
+    assert cause.startswith("x: Batch -> another Batch (a new object")
+
+
+def test_a_static_value_that_reads_like_our_own_words():
+    assert causes(jax.jit(lambda x: 0), [Layer(X, "a at 0x1")], [Layer(X, "another a")]) == [
+        "x.mode: 'a at 0x1' -> 'another a'"
+    ]
+
+
+def test_a_pmap():
+    def step(x, power):
+        return x
+
+    watched = jl.watch_retraces(jax.pmap(step, static_broadcasted_argnums=1))
+    with warnings.catch_warnings(action="ignore", category=jl.RetraceWarning):
+        for shape, power in [((2, 3), 1), ((2, 3), 1), ((2, 3), 2), ((4, 3), 2), ((2, 3), 1)]:
+            watched(np.ones(shape, "float32"), power)
+    assert [(row.call, row.against, row.causes) for row in watched.retraces] == [
+        (2, 1, ("power: 1 -> 2",)),
+        (3, 2, ("x: f32[2,3] -> f32[4,3]",)),
+    ]
+
+
 def test_an_nnx_model_is_updated_as_before_and_its_changes_are_named():
     class Counter(nnx.Module):
         def __init__(self):
@@ -260,7 +285,7 @@ def test_a_compile_under_an_eager_transformation(library):
         jax.hessian(total)(X), jax.vmap(jax.grad(total))(jnp.ones((2, 8)))
     with pytest.warns(jl.RetraceWarning):
         jax.vmap(total)(jnp.ones((5, 8))), jax.grad(total)(placed)
-    assert [(own.call, own.against, own.causes, own.traced) for own in total.retraces] == [
+    assert [(row.call, row.against, row.causes, row.traced) for row in total.retraces] == [
         (6, 2, ("x: f32[2,8] -> f32[5,8]",), False),
         (7, 1, ("x: uncommitted -> committed to cpu:1",), False),
     ]

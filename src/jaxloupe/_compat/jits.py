@@ -6,51 +6,56 @@ import copy
 import dataclasses
 import sys
 import types
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
+from jax.api_util import debug_info
 from jax.experimental.layout import Format
 
 from jaxloupe._compat.cache_context import cache_context
+from jaxloupe._compat.cache_misses import CALLS_A_JIT, check_frame_name
 from jaxloupe._compat.private import guarded, private_module
+from jaxloupe.errors import UnsupportedVersionError
 
-api_util = private_module("jax._src.api_util")
-core = private_module("jax._src.core")
 equinox_compile_utils = private_module("equinox._compile_utils")
 equinox_jit = private_module("equinox._jit")
-linear_util = private_module("jax._src.linear_util")
 pjit = private_module("jax._src.pjit")
 sharding_impls = private_module("jax._src.sharding_impls")
+
+_JitFunction: Any = type(jax.jit(abs))
 
 
 @dataclasses.dataclass(frozen=True)
 class JitSettings:
-    """Positions and keywords are those of a call of the jitted function."""
+    """The function inside a jit, and the jit's options. Positions and keywords are those of a call of the jit."""
 
     library: Literal["jax", "equinox", "nnx"]
     fun: Callable[..., Any]
     traced_fun: Callable[..., Any]
     """What JAX traces: `fun`, or the library's wrapper of it."""
     options: dict[str, Any]
+    """Further keyword arguments of `jax.jit`, where they differ from the defaults."""
     static: frozenset[int | str] = frozenset()
     donates: Callable[[int | str | None], bool] = lambda where: False
     """Takes a position, a keyword, or None for arrays that belong to `fun` itself."""
     in_shardings: Any = None
     out_shardings: Any = None
     quiet_donation: bool = False
+    """Whether the library hides JAX's warning about donated arrays that cannot be used."""
 
 
 @guarded
 def jit_settings(fun: Any) -> JitSettings | None:
-    """None unless `fun` is itself a jitted function."""
+    """Returns None unless `fun` is itself a jitted function."""
     if isinstance(fun, equinox_jit._JitWrapper):
         return JitSettings(
             "equinox",
             equinox_compile_utils.hashable_combine(fun._dynamic_fun, fun._static_fun),
             fun._cached._fun,
-            _passed_on(fun._cached._jit_info),
+            _other_options(fun._cached._jit_info),
             donates=lambda where: fun.donate_first if where == 0 else fun.donate_rest,
             quiet_donation=fun.filter_warning,
         )
@@ -63,17 +68,16 @@ def jit_settings(fun: Any) -> JitSettings | None:
             _shardings(info.in_shardings_treedef, info.in_shardings_leaves, info.in_layouts_leaves),
             _shardings(info.out_shardings_treedef, info.out_shardings_leaves, info.out_layouts_leaves),
         )
-    compilation = sys.modules.get("flax.nnx.transforms.compilation")
+    compilation = sys.modules.get("flax.nnx.transforms.compilation")  # Flax is optional, and slow to import.
     if compilation and isinstance(fun, compilation.JitWrapped | compilation.SimpleJitWrapped):
         info, in_shardings = fun.jitted_fn._jit_info, fun.in_shardings
         if isinstance(in_shardings, tuple | list):
             # NNX has put None in the places of static arguments; jax.jit leaves those out.
-            in_shardings = tuple(s for i, s in enumerate(in_shardings) if i not in info.static_argnums)
+            in_shardings = tuple(
+                sharding for position, sharding in enumerate(in_shardings) if position not in info.static_argnums
+            )
         return _from_jit_info("nnx", fun.fun, fun.jitted_fn, in_shardings, fun.out_shardings)
     return None
-
-
-_JitFunction: Any = type(jax.jit(abs))
 
 
 def _from_jit_info(
@@ -83,11 +87,11 @@ def _from_jit_info(
     donated = {*info.donate_argnums, *info.donate_argnames}
     static = frozenset({*info.static_argnums, *info.static_argnames})
     return JitSettings(
-        library, fun, jitted._fun, _passed_on(info), static, donated.__contains__, in_shardings, out_shardings
+        library, fun, jitted._fun, _other_options(info), static, donated.__contains__, in_shardings, out_shardings
     )
 
 
-def _passed_on(info: Any) -> dict[str, Any]:
+def _other_options(info: Any) -> dict[str, Any]:
     options = {
         "keep_unused": info.keep_unused,
         "compiler_options": dict(info.compiler_options_kvs),
@@ -98,16 +102,17 @@ def _passed_on(info: Any) -> dict[str, Any]:
 
 
 def _shardings(treedef: Any, shardings: Sequence[Any], layouts: Sequence[Any]) -> Any:
-    """The argument as the user gave it to `jax.jit`, which keeps shardings and layouts apart."""
-    given = [None if isinstance(sharding, sharding_impls.UnspecifiedValue) else sharding for sharding in shardings]
-    return treedef.unflatten(
-        sharding if layout is None else Format(layout, sharding)
-        for sharding, layout in zip(given, layouts, strict=True)
-    )
+    """Returns `in_shardings` or `out_shardings` as the user gave them. JAX keeps shardings and layouts apart."""
+    leaves = []
+    for sharding, layout in zip(shardings, layouts, strict=True):
+        if isinstance(sharding, sharding_impls.UnspecifiedValue):
+            sharding = None
+        leaves.append(sharding if layout is None else Format(layout, sharding))
+    return treedef.unflatten(leaves)
 
 
 def jaxpr_of_jitted(jitted: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """What the `jax.jit` at the heart of a jitted function traces for this call."""
+    """Returns the Jaxpr that the `jax.jit` inside a jitted function traces for this call."""
     if isinstance(jitted, equinox_jit._JitWrapper):  # It can only be lowered, so we make lowering stop early.
         jitted = copy.copy(jitted)
         object.__setattr__(jitted, "_cached", types.SimpleNamespace(lower=jitted._cached.trace))
@@ -119,21 +124,34 @@ def jaxpr_of_jitted(jitted: Any, args: Sequence[Any], kwargs: Mapping[str, Any])
 class JitCall(NamedTuple):
     fun: Callable[..., Any]
     trace: Callable[[], Any]
+    """Traces the call again, or takes its trace from the cache, and returns the Jaxpr."""
 
 
 def running_jit_call() -> JitCall | None:
-    """The call of a jitted function whose `jit` is being bound. None if a transformation binds it."""
+    """Returns the call of a jitted function whose `jit` is being bound, or None if a transformation binds it."""
     frame = sys._getframe()
     while frame.f_back and frame.f_globals["__name__"].startswith("jaxloupe."):
         frame = frame.f_back
-    if frame.f_back is None or frame.f_back.f_code.co_name != "cache_miss":
+    caller = frame.f_back  # `frame` is JAX's helper that binds the primitive.
+    try:
+        if caller is None or caller.f_code.co_name != CALLS_A_JIT:
+            check_frame_name(CALLS_A_JIT)
+            return None
+        return _call_in(caller)
+    except UnsupportedVersionError as error:  # The trace itself is still right, so it goes on.
+        warnings.warn(f"It was not checked whether JAX has cached other traces of inner jits. {error}", stacklevel=2)
         return None
-    fun, info, args, kwargs = map(frame.f_back.f_locals.get, ("fun", "jit_info", "args", "kwargs"))
-    return JitCall(fun, lambda: pjit._infer_params(fun, info, args, kwargs)[0].params["jaxpr"]) if fun else None
+
+
+@guarded
+def _call_in(frame: types.FrameType) -> JitCall:
+    variables = frame.f_locals
+    fun, info, args, kwargs = variables["fun"], variables["jit_info"], variables["args"], variables["kwargs"]
+    return JitCall(fun, lambda: pjit._infer_params(fun, info, args, kwargs)[0].params["jaxpr"])
 
 
 def cached_trace(trace: Callable[[], Any]) -> Any:
-    """The Jaxpr that `trace` would get from the user's cache, or None. No function is entered."""
+    """Returns the Jaxpr that `trace` would get from the user's cache, or None. No function is entered."""
     try:
         with cache_context(None), jax.no_tracing(True):
             return trace()
@@ -151,6 +169,6 @@ def error_code_test() -> Callable[[Any], bool]:
 def pose_as(wrapper: Callable[..., Any], fun: Any, name: str, argument_names: Sequence[str]) -> None:
     """Makes JAX's error messages about `wrapper` speak of `fun` and of these arguments."""
     wrapper.__name__ = wrapper.__qualname__ = name
-    _, at, place = api_util.fun_sourceinfo(fun).partition(" at ")
-    info = core.DebugInfo("jit", name + at + place, tuple(argument_names), linear_util.initial_result_paths)
+    _, at, place = debug_info("jit", fun, (), {}).func_src_info.partition(" at ")
+    info = debug_info("jit", wrapper, (), {})._replace(func_src_info=name + at + place, arg_names=tuple(argument_names))
     wrapper.__fun_debug_info__ = info  # type: ignore[attr-defined]

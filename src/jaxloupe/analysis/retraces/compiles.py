@@ -1,4 +1,4 @@
-"""`watch_compiles`."""
+"""`watch_compiles`, which lists every trace and compile of a block with its time and its cause."""
 
 from __future__ import annotations
 
@@ -6,19 +6,27 @@ import collections
 import sys
 import threading
 import time
+from typing import NamedTuple
 
+from jaxloupe._compat.cache_misses import check_frame_names
 from jaxloupe._compat.trace_events import Listener, Work, is_nested
 from jaxloupe.analysis.retraces.ledger import Ledger
 from jaxloupe.analysis.retraces.report import Compile
 from jaxloupe.capture.frames import installed_module, may_be_users
 from jaxloupe.core.table import Table
+from jaxloupe.errors import UnsupportedVersionError
 
 
-class _Thread(threading.local):
+class _Span(NamedTuple):
+    start: float
+    seconds: float
+
+
+class _ThreadState(threading.local):
     def __init__(self) -> None:
         self.is_hearing = False
-        self.spans: list[tuple[float, float]] = []
-        """The start and length of work that is counted, and that some work in progress contains."""
+        self.inner_spans: list[_Span] = []
+        """Work that has been charged to its row, and that lies inside some work that is still in progress."""
 
 
 class CompileWatch:
@@ -26,17 +34,23 @@ class CompileWatch:
 
     def __init__(self) -> None:
         self._listener = Listener(self._hear)
-        self._thread = _Thread()
+        self._thread = _ThreadState()
         self._ledger: Ledger | None = None
         self._rows: list[Compile] | None = None
-        self._missed = collections.Counter[str]()
+        self._failures = collections.Counter[str]()
+        self._version_note = ""
 
     def __enter__(self) -> CompileWatch:
         if self._has_begun:
             raise RuntimeError("A watch serves one block. Call `watch_compiles()` again for another.")
+        try:
+            check_frame_names()
+        except UnsupportedVersionError as error:
+            self._version_note = f"Causes are not known, and work may be in the wrong row. {error}"
+        # An installed package that watches its own compiles counts as the user's code.
         file = sys._getframe(1).f_code.co_filename
-        own_package = installed_module(file).partition(".")[0] if may_be_users(file) else ""
-        self._ledger = Ledger(frozenset({own_package} - {""}))
+        package = installed_module(file).partition(".")[0] if may_be_users(file) else ""
+        self._ledger = Ledger(frozenset([package] if package else []), can_read_calls=not self._version_note)
         self._listener.__enter__()
         return self
 
@@ -48,33 +62,42 @@ class CompileWatch:
         thread, ledger = self._thread, self._ledger
         if thread.is_hearing or ledger is None:
             return
-        counted_from = work.end
+        charged_from = work.end
 
-        def own_seconds() -> float:
-            nonlocal counted_from
-            counted_from, inside = work.start, 0.0
-            while thread.spans and thread.spans[-1][0] >= work.start:
-                inside += thread.spans.pop()[1]
-            return max(work.end - work.start - inside, 0)
+        def claim_seconds() -> float:
+            """Returns the time of the work, less that of the work inside it that is in other rows."""
+            nonlocal charged_from
+            charged_from = work.start
+            inner_seconds = 0.0
+            while thread.inner_spans and thread.inner_spans[-1].start >= work.start:
+                inner_seconds += thread.inner_spans.pop().seconds
+            return max(work.end - work.start - inner_seconds, 0)
 
         try:
             thread.is_hearing = True
-            ledger.enter(work, own_seconds)
+            ledger.charge(work, claim_seconds)
         except Exception as error:  # It must not stop the user's program, so the table tells of it.
-            self._missed[f"{type(error).__name__}: {error}".partition("\n")[0]] += 1
+            self._failures[f"{type(error).__name__}: {error}".partition("\n")[0]] += 1
         finally:
             thread.is_hearing = False
         if is_nested(work):
-            thread.spans.append((counted_from, time.time() - counted_from))  # With our own time, which is nobody's.
+            # The span runs until now, so that the time of this very method is in no row.
+            thread.inner_spans.append(_Span(charged_from, time.time() - charged_from))
         else:
-            thread.spans.clear()
+            thread.inner_spans.clear()
 
     def table(self) -> Table[Compile]:
-        """One row for each function and each line of eager operations, the dearest first. It works in the block too."""
+        """Returns a row for each function and each line of eager operations, the most expensive first.
+
+        It can be called inside the block too.
+        """
         if not self._has_begun:
             raise RuntimeError("Nothing has been watched. Write `with jl.watch_compiles() as watch:`.")
-        rows = ledger.rows() if (ledger := self._ledger) else self._rows or []
-        notes = [f"{count:,} of JAX's steps are missing. {reason}" for reason, count in self._missed.copy().items()]
+        ledger = self._ledger  # Another thread may leave the block at any moment.
+        rows = ledger.rows() if ledger else self._rows or []
+        notes = [f"{count:,} of JAX's steps are missing. {reason}" for reason, count in self._failures.copy().items()]
+        if self._version_note:
+            notes.append(self._version_note)
         return Table(Compile, sorted(rows, key=lambda row: -row.seconds), note="\n".join(notes))
 
     def __str__(self) -> str:
@@ -92,7 +115,7 @@ class CompileWatch:
 
 
 def watch_compiles() -> CompileWatch:
-    """A context that lists every function that any thread traces or compiles in it, and why.
+    """Returns a context that lists every function that any thread traces or compiles in it, and why.
 
     `watch.table()` has a row for each function, and one for all eager operations of a line:
 

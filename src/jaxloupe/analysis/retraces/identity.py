@@ -8,91 +8,98 @@ import enum
 import inspect
 import types
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxloupe import frameworks
+from jaxloupe.analysis.retraces.causes import NewObject, ValueChange
 from jaxloupe.capture.frames import frame_at
 from jaxloupe.core.functions import closure_of, defaults_of
+from jaxloupe.core.paths import Path, is_index
 from jaxloupe.pytree.leaves import describe, is_array, shortened
 
-Contents = dict[tuple[str, ...], tuple[object, str]]
-"""By path: what to compare, and what to print. It keeps nothing alive."""
-
-MAKE_IT_ONCE = "make it once, outside the loop"
 _MAX_PARTS = 500
-_PLAIN = (
+_PLAIN_TYPES = (
     *(type(None), int, float, complex, str, bytes, enum.Enum, np.generic, np.dtype, type, types.ModuleType),
     *(jax.P, jax.sharding.Sharding, jax.sharding.Mesh),
 )
 
 
+class PartSummary(NamedTuple):
+    key: object
+    """What to compare."""
+    text: str
+    """What to print."""
+
+
+Contents = dict[Path, PartSummary]
+"""The parts of an object by their paths. It keeps none of them alive."""
+
+
 def contents(value: object) -> Contents:
-    """Its code, and the plain values in its fields and closures, nearest first. Arrays count by their types."""
-    found: Contents = {}
-    waiting = collections.deque[tuple[tuple[str, ...], Any]]([((), value)])
-    seen: dict[int, object] = {}
-    while waiting and len(found) < _MAX_PARTS:
-        path, part = waiting.popleft()
+    """Returns an object's code, and the values in its fields and closures, nearest first. Arrays count by type."""
+    summaries: Contents = {}
+    pending = collections.deque[tuple[Path, Any]]([((), value)])
+    visited: dict[int, object] = {}  # It holds the objects, so that their ids are not used again.
+    while pending and len(summaries) < _MAX_PARTS:
+        path, part = pending.popleft()
         if is_array(part) and not isinstance(part, np.generic):
-            found[path] = (describe(part),) * 2
-            continue
-        if isinstance(part, _PLAIN) or _is_plain_collection(part):
-            found[path] = repr(part), describe(part)
-            continue
-        found[path] = _kind(part)
-        if id(part) not in seen:
-            seen[id(part)] = part
-            waiting += (((*path, name), inner) for name, inner in _parts(part))
-    return found
+            summaries[path] = PartSummary(describe(part), describe(part))
+        elif _is_plain(part):
+            summaries[path] = PartSummary(repr(part), describe(part))
+        else:
+            summaries[path] = _summary_without_parts(part)
+            if id(part) not in visited:
+                visited[id(part)] = part
+                pending += [((*path, name), inner) for name, inner in _parts(part)]
+    return summaries
 
 
-def _is_plain_collection(value: Any) -> bool:
-    return type(value) in (tuple, set, frozenset) and all(isinstance(part, _PLAIN) for part in value)
+def content_changes(old: Contents, new: Contents) -> Iterator[ValueChange]:
+    """Yields each part that differs, under its innermost name, such as `b1` or `sizes[0]`."""
+    for path, summary in new.items():
+        if path in old and old[path].key != summary.key:
+            last_name = max((depth for depth, step in enumerate(path) if not is_index(step)), default=0)
+            yield ValueChange("".join(path[last_name:]), old[path].text, summary.text)
 
 
-def _kind(value: object) -> tuple[object, str]:
-    if not inspect.isfunction(value):
-        name = getattr(value, "__name__", None) if callable(value) else None
-        return (name if isinstance(name, str) else type(value).__name__,) * 2
-    code = value.__code__
-    place = frame_at(code.co_filename, code.co_firstlineno, "")
-    return (code.co_code, code.co_consts, code.co_names), f"{code.co_name} of {place}"
+def new_object(subject: str, name: str, old: Contents, new: Contents) -> NewObject:
+    """Returns the cause for an object that has taken the place of another."""
+    has_other_parts = old.keys() != new.keys() and len(old) < _MAX_PARTS
+    return NewObject(subject, name, next(content_changes(old, new), None), has_other_parts)
 
 
-def _parts(value: Any) -> Iterator[tuple[str, Any]]:
+def _is_plain(value: Any) -> bool:
+    if type(value) in (tuple, set, frozenset):
+        return all(isinstance(part, _PLAIN_TYPES) for part in value)
+    return isinstance(value, _PLAIN_TYPES)
+
+
+def _summary_without_parts(value: object) -> PartSummary:
     if inspect.isfunction(value):
-        yield from (closure_of(value) | defaults_of(value)).items()
-    elif partial := frameworks.as_partial(value):
+        code = value.__code__
+        place = frame_at(code.co_filename, code.co_firstlineno, "")
+        return PartSummary((code.co_code, code.co_consts, code.co_names), f"{code.co_name} of {place}")
+    name = getattr(value, "__name__", None) if callable(value) else None
+    if not isinstance(name, str):
+        name = type(value).__name__
+    return PartSummary(name, name)
+
+
+def _parts(value: Any) -> list[tuple[str, Any]]:
+    if inspect.isfunction(value):
+        return list((closure_of(value) | defaults_of(value)).items())
+    partial = frameworks.as_partial(value)
+    if partial:
         fun, args, kwargs = partial
-        yield from [("function", fun), *((f"argument {i}", arg) for i, arg in enumerate(args)), *kwargs.items()]
-    elif isinstance(value, tuple | list):
-        names = getattr(value, "_fields", None) or tuple(f"[{i}]" for i in range(min(len(value), _MAX_PARTS)))
-        yield from zip(names, value, strict=False)
-    elif isinstance(value, dict):
-        yield from ((shortened(str(key)), part) for key, part in value.items())
-    else:
-        hidden = "_" if dataclasses.is_dataclass(value) else "__"  # Linen keeps a serial number in each module.
-        yield from ((name, part) for name, part in frameworks.attributes(value).items() if not name.startswith(hidden))
-
-
-def changes(old: Contents, new: Contents) -> Iterator[tuple[str, str, str]]:
-    """The name of each part that differs, and what it was and is."""
-    for path, (key, text) in new.items():
-        if path in old and old[path][0] != key:
-            named = max((i for i, name in enumerate(path) if name[0] != "["), default=0)
-            yield "".join(path[named:]), old[path][1], text
-
-
-def new_object(name: str, old: Contents, new: Contents, advice: str = "") -> str:
-    """As `before -> after`. `advice` is for two that hold different things."""
-    detail = MAKE_IT_ONCE
-    if change := next(changes(old, new), None):
-        part, before, after = change
-        detail = f"{part or 'it'} was {before} and is {after}" if before != after else "its code differs"
-        detail += advice
-    elif old.keys() != new.keys() and len(old) < _MAX_PARTS:
-        detail = f"it has other parts{advice}"
-    return f"{name} -> another {name} (a new object, which is not equal to the old: {detail})"
+        positional = [(f"argument {position}", argument) for position, argument in enumerate(args)]
+        return [("function", fun), *positional, *kwargs.items()]
+    if isinstance(value, tuple | list):
+        names = getattr(value, "_fields", None) or [f"[{index}]" for index in range(min(len(value), _MAX_PARTS))]
+        return list(zip(names, value, strict=False))
+    if isinstance(value, dict):
+        return [(shortened(str(key)), part) for key, part in value.items()]
+    hidden = "_" if dataclasses.is_dataclass(value) else "__"  # Linen keeps a serial number in each module.
+    return [(name, part) for name, part in frameworks.attributes(value).items() if not name.startswith(hidden)]

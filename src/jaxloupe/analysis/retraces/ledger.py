@@ -2,29 +2,34 @@
 
 from __future__ import annotations
 
-import re
 import threading
 from collections.abc import Callable, Hashable
 
+import jax
+
 from jaxloupe._compat import cache_misses
-from jaxloupe._compat.cache_misses import CacheMiss
+from jaxloupe._compat.cache_misses import CacheMiss, FunctionSource
 from jaxloupe._compat.jit_wrappers import written_function
 from jaxloupe._compat.trace_events import Phase, Work, callers, is_nested
+from jaxloupe.analysis.retraces.causes import Cause, Note, Reason
+from jaxloupe.analysis.retraces.definitions import FunctionDefinition, definition_of
 from jaxloupe.analysis.retraces.explaining import Explainer
-from jaxloupe.analysis.retraces.naming import FunctionDefinition, definition_of
 from jaxloupe.analysis.retraces.report import Compile, Tally
 from jaxloupe.capture.frames import frame_at, is_users
+from jaxloupe.errors import UnsupportedVersionError
 
-_SOURCE = re.compile(r"(.*?)(?: at (.*):(\d+))?")
-
-Place = tuple[str, int]
+_Place = tuple[str, int]
+"""A file and a line."""
+_UNSUPPORTED = Note(Reason.UNSUPPORTED_VERSION, jax.__version__)
 
 
 class Ledger:
-    def __init__(self, packages: frozenset[str]) -> None:
-        self._packages = packages
+    """Keeps a tally for each row of `watch_compiles`."""
+
+    def __init__(self, users_packages: frozenset[str], *, can_read_calls: bool) -> None:
+        self._users_packages, self._can_read_calls = users_packages, can_read_calls
         self._tallies: dict[Hashable, Tally] = {}
-        self._by_source: dict[str, Tally] = {}
+        self._tallies_by_source: dict[FunctionSource, Tally] = {}
         self._explainer = Explainer()
         # Never held while causes are sought. That runs the user's `==`, which may wait for another thread's compile.
         self._lock = threading.RLock()
@@ -33,81 +38,96 @@ class Ledger:
         with self._lock:
             return [tally.row() for tally in self._tallies.values()]
 
-    def enter(self, work: Work, seconds: Callable[[], float]) -> None:
-        """What a library traces inside another trace or a lowering is part of that, and `seconds` is not called."""
-        is_trace = work.phase is Phase.TRACE
+    def charge(self, work: Work, claim_seconds: Callable[[], float]) -> None:
+        """Adds some work to its row.
+
+        What a library traces inside another trace or a lowering is part of that, so its seconds are left unclaimed.
+        """
         miss = cache_misses.cache_miss(work)
-        is_jit = is_trace and miss is not None and work.traced is miss.fun
-        nested = is_trace and is_nested(work)
-        if nested and not is_jit:
+        is_jit_trace = work.phase is Phase.TRACE and miss is not None and work.traced is miss.fun
+        is_nested_trace = work.phase is Phase.TRACE and is_nested(work)
+        if is_nested_trace and not is_jit_trace:
             return
         definition = definition_of(written_function(miss)) if miss else None
-        if nested and not self._is_users(definition):
+        if is_nested_trace and not self._is_users(definition):
             return
+
         with self._lock:
             tally = self._tally_of_call(work, miss, definition) if miss and definition else self._tally_of_source(work)
-            tally.seconds += seconds()
+            tally.seconds += claim_seconds()
             if work.error is not None:
-                return tally.add_causes([f"stopped by {work.error.__name__}"])
-            tally.traces += is_jit
-            tally.nested_traces += nested
-            tally.compiles += work.phase is Phase.COMPILE
-            tally.from_disk += work.is_from_disk
+                tally.add_causes([Note(Reason.STOPPED, work.error.__name__)])
+                return
+            tally.traces += int(is_jit_trace)
+            tally.nested_traces += int(is_nested_trace)
+            tally.compiles += int(work.phase is Phase.COMPILE)
+            tally.from_disk += int(work.is_from_disk)
+
+        causes: list[Cause] = []
         try:
-            if is_jit or not is_trace:
-                causes = self._explainer.causes(work, tally, miss, definition, self._caller(work))
-            else:
-                causes = self._of_body(work, tally) if tally.name is None and miss is None else []
+            if not self._can_read_calls:
+                causes = [_UNSUPPORTED]
+            elif is_jit_trace or work.phase is not Phase.TRACE:
+                causes = self._explainer.explain(work, tally, miss, definition, self._users_line(work))
+            elif miss is None and not tally.is_function:
+                causes = self._charge_body(work, tally)
+        except UnsupportedVersionError:
+            causes = [_UNSUPPORTED]
         except Exception as error:
-            causes = [f"not known: comparing the calls raised {type(error).__name__}"]
+            causes = [Note(Reason.COMPARISON_FAILED, type(error).__name__)]
         with self._lock:
             tally.add_causes(causes)
 
     def _is_users(self, definition: FunctionDefinition | None) -> bool:
-        return bool(definition and definition.code and is_users(definition.code.co_filename, self._packages))
+        return bool(definition and definition.code and is_users(definition.code.co_filename, self._users_packages))
 
-    def _caller(self, work: Work) -> Place | None:
-        frame = next((f for f in callers(work) if is_users(f.f_code.co_filename, self._packages)), None)
-        return None if frame is None else (frame.f_code.co_filename, frame.f_lineno)
+    def _users_line(self, work: Work) -> _Place | None:
+        """Returns the innermost line of the user's that led to some work."""
+        for frame in callers(work):
+            if is_users(frame.f_code.co_filename, self._users_packages):
+                return frame.f_code.co_filename, frame.f_lineno
+        return None
 
-    def _tally(self, name: str, place: Place | None, work: Work) -> Tally:
-        """A library's function is listed at the line that calls it, and JAX's own are listed together."""
-        is_operation = place is None or cache_misses.is_of_jax(place[0])
-        is_own = place is not None and is_users(place[0], self._packages)
-        place = place if is_own else self._caller(work)
-        key = None if is_operation else name, place
-        if key not in self._tallies:
-            self._tallies[key] = Tally(key[0], str(frame_at(*place, "")) if place else "", is_own)
+    def _tally(self, name: str, defined_at: _Place | None, work: Work) -> Tally:
+        """Returns a function's tally. A library's is listed at the line that calls it, where JAX's own share a row."""
+        is_operation = defined_at is None or cache_misses.is_of_jax(defined_at[0])
+        is_users_function = defined_at is not None and is_users(defined_at[0], self._users_packages)
+        row_name = None if is_operation else name
+        place = defined_at if is_users_function else self._users_line(work)
+        if (row_name, place) not in self._tallies:
+            line = str(frame_at(*place, "")) if place else ""
+            self._tallies[row_name, place] = Tally(row_name, line, is_users_function)
+        tally = self._tallies[row_name, place]
         if is_operation and name:
-            self._tallies[key].operations[name] = None
-        return self._tallies[key]
+            tally.operations[name] = None
+        return tally
 
     def _tally_of_call(self, work: Work, miss: CacheMiss, definition: FunctionDefinition) -> Tally:
-        tally = self._tally(definition.name, _place_of(definition), work)
-        if tally.name is not None:
-            self._by_source[miss.source] = tally
+        tally = self._tally(definition.name, definition.place, work)
+        if tally.is_function:
+            self._tallies_by_source[miss.source] = tally
         return tally
 
     def _tally_of_source(self, work: Work) -> Tally:
+        """Returns the tally of work that no call is waiting for, such as a backward pass, by its debug information."""
         source = cache_misses.source_of(work)
-        if source in self._by_source and (work.phase is not Phase.TRACE or cache_misses.traced_for(work) == "jit"):
-            return self._by_source[source]
+        is_for_jit = work.phase is not Phase.TRACE or cache_misses.traced_for(work) == "jit"
+        if is_for_jit and source in self._tallies_by_source:
+            return self._tallies_by_source[source]
         if work.phase is Phase.TRACE:
             return self._tally("", None, work)
-        name, file, line = _SOURCE.fullmatch(source).groups()  # type: ignore[union-attr]
-        return self._tally(name, (file, int(line)) if file else None, work)
+        return self._tally(source.name, source.place, work)
 
-    def _of_body(self, work: Work, tally: Tally) -> list[str]:
-        """That of an eager loop or branch, which compiles anew if its function is new."""
+    def _charge_body(self, work: Work, tally: Tally) -> list[Cause]:
+        """Counts the trace of the body of an eager loop or branch, which compiles anew if its function is new."""
         for fun in (work.traced, *cache_misses.functions_in(work.traced)):
-            if self._is_users(definition := definition_of(fun)):
-                with self._lock:
-                    tally.bodies[definition.name] = None
-                    tally.traces += 1
-                is_compiled_whole = "remat" not in cache_misses.traced_for(work)
-                return self._explainer.of_body(fun, definition, tally) if is_compiled_whole else []
+            definition = definition_of(fun)
+            if not self._is_users(definition):
+                continue
+            with self._lock:
+                tally.bodies[definition.name] = None
+                tally.traces += 1
+            if "remat" in cache_misses.traced_for(work):  # An eager remat runs its operations one by one.
+                return []
+            return self._explainer.explain_body(fun, definition, tally)
         return []
-
-
-def _place_of(definition: FunctionDefinition) -> Place | None:
-    return (definition.code.co_filename, definition.code.co_firstlineno) if definition.code else None

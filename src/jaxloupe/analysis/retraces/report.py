@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
-from jaxloupe.analysis.retraces.history import FIRST_CALL, FIRST_IN_BLOCK
+from jaxloupe.analysis.retraces.causes import FIRST_CALL, FIRST_IN_BLOCK, Cause
 from jaxloupe.core.columns import Look, TableColumn
+from jaxloupe.core.grouping import grouped
 from jaxloupe.core.units import first_few, seconds_text
 
-_MAX_CAUSES, _MAX_NAMES, _SHORT_CAUSE = 3, 3, 80
+_MAX_CAUSES = 3
+_MAX_NAMES = 3
+_MAX_LENGTH_OF_SECOND_CAUSE = 80
 
 
 @dataclasses.dataclass(frozen=True)
 class Compile:
+    """One row of `watch_compiles`."""
+
     name: str
     line: str
     compiles: int
@@ -32,56 +37,85 @@ class Compile:
     )
 
 
+class _SharedCause(NamedTuple):
+    """A cause, and the number of further leaves of the same call that changed in the same way."""
+
+    cause: Cause
+    others: int
+
+    def __str__(self) -> str:
+        if not self.others:
+            return str(self.cause)
+        return str(dataclasses.replace(self.cause, subject=f"{self.cause.subject} and {self.others:,} more"))
+
+
 class Tally:
     """All that is known so far of one function, or of the eager operations of one line."""
 
     def __init__(self, name: str | None, line: str, is_users: bool) -> None:
-        """A line of eager operations has no name."""
         self.name, self.line, self.is_users = name, line, is_users
         self.seconds = 0.0
         self.compiles = self.traces = self.nested_traces = self.from_disk = 0
+        # These two are ordered sets of names.
         self.operations: dict[str, None] = {}
         self.bodies: dict[str, None] = {}
-        self.causes = collections.Counter[str]()
+        self._causes = collections.Counter[_SharedCause]()
 
-    def add_causes(self, causes: list[str]) -> None:
-        """A restored model has one cause in each of its leaves."""
-        paths: dict[str, list[str]] = {}
-        for cause in causes:
-            path, _, change = cause.partition(": ")
-            paths.setdefault(change or path, []).append(path)
-        for change, (first, *others) in paths.items():
-            more = f" and {len(others):,} more" if others else ""
-            self.causes[f"{first}{more}: {change}" if change != first else change] += 1
+    @property
+    def is_function(self) -> bool:
+        """Whether it is of a function. A line of eager operations has no name."""
+        return self.name is not None
+
+    def add_causes(self, causes: list[Cause]) -> None:
+        """Counts the causes of one call. The same change in many leaves, as in a restored model, counts as one."""
+        for alike in grouped(causes, lambda cause: dataclasses.replace(cause, subject="")).values():
+            self._causes[_SharedCause(alike[0], len(alike) - 1)] += 1
 
     def row(self) -> Compile:
-        name = self.name
-        if name is None:
-            operations, bodies = (first_few(own, _MAX_NAMES) for own in (self.operations, self.bodies))
-            name = f"eager {operations or 'tracing'}" + f" ({bodies})" * bool(self.bodies)
+        remarks = self._remarks()
+        # Nobody can act on why a library traces its own function for its shape.
+        is_actionable = self.is_users or self.compiles or self.bodies or not remarks
+        causes = self._cause_texts() if is_actionable else []
+        cause = "; ".join([*causes, *remarks]) or str(FIRST_IN_BLOCK)
+        return Compile(self._row_name(), self.line, self.compiles, self.seconds, cause)
+
+    def _row_name(self) -> str:
+        if self.name is not None:
+            return self.name
+        name = f"eager {first_few(self.operations, _MAX_NAMES) or 'tracing'}"
+        return f"{name} ({first_few(self.bodies, _MAX_NAMES)})" if self.bodies else name
+
+    def _remarks(self) -> list[str]:
         remarks = []
         if self.nested_traces:
             remarks.append(f"traced {_times(self.nested_traces)} inside another function")
-        if not self.compiles and (traces := self.traces - self.nested_traces):
-            remarks.append(f"traced {_times(traces)} and not compiled")
+        outer_traces = self.traces - self.nested_traces
+        if outer_traces and not self.compiles:
+            remarks.append(f"traced {_times(outer_traces)} and not compiled")
         if self.from_disk:
             remarks.append(f"{self.from_disk:,} read from the persistent cache")
-        # Nobody can act on why a library takes the shape of its own function.
-        causes = self._main_causes() if self.is_users or self.compiles or self.bodies or not remarks else []
-        cause = "; ".join([*causes, *remarks]) or FIRST_IN_BLOCK
-        return Compile(name, self.line, self.compiles, self.seconds, cause)
+        return remarks
 
-    def _main_causes(self) -> list[str]:
-        """The commonest, and one for each argument before a second for any. A first call is news only alone."""
-        causes = [cause for cause in self.causes if cause not in (FIRST_CALL, FIRST_IN_BLOCK)] or [*self.causes][:1]
-        turns, rank = collections.Counter[str](), {}
-        for cause in sorted(causes, key=lambda cause: -self.causes[cause]):
-            turns[path := cause.partition(": ")[0]] += 1
-            if turns[path] == 1 or len(cause) <= _SHORT_CAUSE:
-                rank[cause] = turns[path]
-        chosen = set(sorted(rank, key=rank.__getitem__)[:_MAX_CAUSES])
-        rest = len(causes) - len(chosen)
-        return [cause for cause in causes if cause in chosen] + [f"and {rest:,} more"] * bool(rest)
+    def _cause_texts(self) -> list[str]:
+        """Returns the main causes in the order in which they occurred. A first call is mentioned only if it is all."""
+        causes = [shared for shared in self._causes if shared.cause not in (FIRST_CALL, FIRST_IN_BLOCK)]
+        causes = causes or list(self._causes)[:1]
+        chosen = self._main_causes(causes)
+        texts = [str(shared) for shared in causes if shared in chosen]
+        if len(causes) > len(chosen):
+            texts.append(f"and {len(causes) - len(chosen):,} more")
+        return texts
+
+    def _main_causes(self, causes: list[_SharedCause]) -> list[_SharedCause]:
+        """Chooses the commonest causes, taking one for each subject before a second for any."""
+        count_by_subject = collections.Counter[object]()
+        rounds: dict[_SharedCause, int] = {}
+        for shared in sorted(causes, key=lambda shared: -self._causes[shared]):
+            subject = shared.cause.subject or type(shared.cause)
+            count_by_subject[subject] += 1
+            if count_by_subject[subject] == 1 or len(str(shared)) <= _MAX_LENGTH_OF_SECOND_CAUSE:
+                rounds[shared] = count_by_subject[subject]
+        return sorted(rounds, key=rounds.__getitem__)[:_MAX_CAUSES]
 
 
 def _times(count: int) -> str:

@@ -17,23 +17,34 @@ class FunctionDefinition(NamedTuple):
     name: str
     code: types.CodeType | None
     wrappers: tuple[object, ...]
-    """Their codes or classes, which tell `grad(f)` from `f`."""
+    """The code or class of each wrapper around it, which tell `grad(f)` from `f`."""
 
-
-def _inside(fun: Any) -> Any:
-    """Linen makes a partial of its own function pose as the user's method."""
-    return vars(fun).get("__wrapped__", fun.func) if type(fun) is functools.partial else wrapped_by(fun)
+    @property
+    def place(self) -> tuple[str, int] | None:
+        return (self.code.co_filename, self.code.co_firstlineno) if self.code else None
 
 
 def definition_of(fun: Any) -> FunctionDefinition:
+    """Returns the definition of the function under all partials, transformations and other wrappers."""
     wrappers: list[object] = []
     owner = None
-    while len(wrappers) < _MAX_WRAPPERS and (inner := _inside(fun)) is not fun:
+    for _ in range(_MAX_WRAPPERS):
+        inner = _unwrapped_once(fun)
+        if inner is fun:
+            break
         wrappers.append(fun.__code__ if inspect.isfunction(fun) else type(fun))
-        owner = type(fun.__self__) if inspect.ismethod(fun) or equinox.is_bound_method(fun) else owner
+        if inspect.ismethod(fun) or equinox.is_bound_method(fun):
+            owner = type(fun.__self__)
         fun = inner
+
     if inspect.isfunction(fun):
         name = f"{owner.__name__}.{fun.__name__}" if owner else fun.__qualname__.rpartition("<locals>.")[2]
         return FunctionDefinition(name, fun.__code__, tuple(wrappers))
     code = getattr(inspect.unwrap(type(fun).__call__), "__code__", None)
     return FunctionDefinition(str(getattr(fun, "__name__", type(fun).__name__)), code, tuple(wrappers))
+
+
+def _unwrapped_once(fun: Any) -> Any:
+    if type(fun) is functools.partial:  # Linen makes a partial of its own function pose as the user's method.
+        return vars(fun).get("__wrapped__", fun.func)
+    return wrapped_by(fun)
