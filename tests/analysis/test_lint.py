@@ -16,6 +16,10 @@ from jax.experimental.buffer_callback import buffer_callback
 from support import line_with
 
 import jaxloupe as jl
+from jaxloupe.core.cells import cells_of
+from jaxloupe.core.origin import Frame
+from jaxloupe.core.python_loops import is_in_loop
+from jaxloupe.fronts.remarks import finding_remarks
 
 KEY = jax.random.key(0)
 HALF, SINGLE = jnp.ones((4, 4), jnp.bfloat16), jnp.ones((4, 4))
@@ -275,6 +279,46 @@ def test_unused_labels_are_no_counter():
     assert "of batch['labels'] (" in row.message
 
 
+@pytest.mark.parametrize(
+    "key", [KEY, jax.random.PRNGKey(0), jax.random.PRNGKey(0, impl="rbg")], ids=["typed", "raw", "rbg"]
+)
+def test_a_key_may_go_unused(key):
+    dropout, keys = eqx.nn.Dropout(0.5, inference=True), jnp.stack([key] * 3)
+    assert findings(lambda x, key: dropout(x, key=key), SINGLE, key) == []
+    assert findings(lambda x, keys, rngs: x + 1, SINGLE, keys, {"dropout": keys}) == []
+
+
+def test_unused_integers_are_no_keys():
+    rows = findings(lambda x, pair, tokens: x + 1, SINGLE, jnp.arange(2), jnp.arange(9, dtype="uint32"))
+    assert [row.rule for row in rows] == ["unused-argument"] * 2
+
+
+def marked(fun, *args, stage="jaxpr"):
+    """Returns what each finding marks in the explorer: the names of inputs, and otherwise operations."""
+    stages = jl.trace(fun, *args)._stages
+    remarks = finding_remarks(stages.capture, stages.graph("jaxpr"), cells_of(stages.graph(stage)))
+    return [[cell.node.name if cell.node.kind == "input" else cell.node.op for cell in r.cells] for r in remarks]
+
+
+@pytest.mark.parametrize("stage", ["jaxpr", "hlo"])
+def test_the_explorer_marks_no_argument_for_being_a_word_of_the_message(stage):
+    def update(weights, values, them, batch):
+        return weights * 0.9, values + them + batch["x"]
+
+    weights = jax.ShapeDtypeStruct((3000, 3000), jnp.float32)
+    batch = {"x": SINGLE, **{f"not used {i}": SINGLE for i in range(7)}}
+    unused, missed = marked(jax.jit(update, keep_unused=True), weights, SINGLE, SINGLE, batch, stage=stage)
+    assert (unused, missed) == ([f"batch['not used {i}']" for i in range(7)], ["weights"])
+
+
+def test_the_explorer_marks_the_operation_at_fault_or_else_its_line():
+    def outer(column, row):
+        return jnp.sin(column - row)
+
+    assert marked(outer, jnp.ones((3, 1)), jnp.ones(3)) == [["sub"]]
+    assert {"subtract", "sine"} <= set(*marked(outer, jnp.ones((3, 1)), jnp.ones(3), stage="hlo"))
+
+
 def test_an_argument_that_is_printed_or_that_only_the_value_needs_is_used():
     assert findings(lambda x: jax.debug.print("{}", x), 1.0) == []
     assert findings(jax.grad(lambda x, offset: x * x + offset), 1.0, 2.0) == []
@@ -352,6 +396,26 @@ def test_loops_in_a_long_function_are_found_without_hashing_its_code():
     fun.__code__ = fun.__code__.replace(co_consts=(*fun.__code__.co_consts, Constant()))
     assert [row.line for row in findings(fun, 1.0)] == ["generated.py:303", "generated.py:633"]
     assert len(hashed) < 10  # Each goes through the whole function.
+
+
+def test_a_line_is_in_a_loop_of_its_own_function(tmp_path):
+    source = """\
+def fun(xs):
+    for x in xs:  # looped
+        def inner():  # looped
+            return x
+        inner()  # looped
+    while xs:  # looped
+        xs = xs[1:]  # looped
+    print(xs)
+    return [abs(x) for x in xs]  # looped
+await fun([])
+"""
+    (file := tmp_path / "cell.py").write_text(source)
+    lines = source.splitlines()
+    looped = [is_in_loop(Frame(str(file), number, "", "", True)) for number in range(1, len(lines) + 1)]
+    assert looped == [line.endswith("# looped") for line in lines]
+    assert not is_in_loop(Frame(str(tmp_path / "missing.py"), 2, "", "", True))
 
 
 def grouped_likelihood():

@@ -202,6 +202,53 @@ def test_a_result_that_is_sharded_in_another_way_cannot_take_the_arguments_place
     assert not donation(jax.jit(lambda x: x + 1, in_shardings=split, out_shardings=whole), LARGE)
 
 
+STACKED, STACKED_ROWS = S((2, 2000, 2000), jnp.float32), S((2, 8, 2000), jnp.float32)
+
+
+def descend(rate, weights, x):
+    return weights - rate * jax.lax.pmean(jax.grad(loss)(weights, x), "devices")
+
+
+def test_a_pmap_is_told_the_position_to_donate():
+    def pmapped(**options):
+        return jax.pmap(descend, "devices", static_broadcasted_argnums=0, **options)
+
+    args = jl.static(0.1), STACKED, STACKED_ROWS
+    (row,) = findings(pmapped(), *args)
+    assert row.line == line_with(descend, "def descend")
+    assert "weights (32 MB)" in row.message
+    assert "give the pmap donate_argnums=(1,)" in row.message
+    assert findings(pmapped(donate_argnums=1), *args) == []
+    compiled = pmapped(donate_argnums=1).lower(0.1, STACKED, STACKED_ROWS).compile()
+    assert compiled.memory_analysis().alias_size_in_bytes == 16_000_000  # On each of two devices.
+    assert "add them to the pmap's donate_argnums" in donation(pmapped(donate_argnums=2), *args)
+    assert "add them to the pmap's" in donation(functools.partial(pmapped(), 0.1), *args[1:])
+
+
+def test_a_pmap_needs_the_same_mapped_axis_in_the_argument_and_the_result():
+    def shift(weights, x):
+        return weights + x.sum()
+
+    cube = S((2, 2, 2_000_000), jnp.float32)
+    assert donation(jax.pmap(shift, in_axes=(1, 0), out_axes=1), cube, STACKED_ROWS)
+    assert not donation(jax.pmap(shift, in_axes=(1, 0)), cube, STACKED_ROWS)
+    assert donation(jax.pmap(shift, in_axes=(None, 0), out_axes=None), LARGE, STACKED_ROWS)
+    assert not donation(jax.pmap(shift, in_axes=(None, 0)), LARGE, STACKED_ROWS)
+    assert not donation(jax.pmap(lambda x: (x, x.sum())), STACKED)
+
+
+def test_the_pmaps_of_libraries_and_one_that_is_only_called():
+    def decay(model):
+        model.kernel[...] *= 0.9
+
+    model = nnx.eval_shape(lambda: nnx.vmap(lambda _: nnx.Linear(2000, 2000, rngs=nnx.Rngs(0)))(jnp.ones(2)))
+    assert "give the pmap donate_argnums=(0,)" in donation(nnx.pmap(decay), model)
+    assert not donation(nnx.pmap(decay, donate_argnums=0), model)
+    assert 'give the pmap donate="all"' in donation(eqx.filter_pmap(jnp.sin), STACKED)
+    assert not donation(eqx.filter_pmap(jnp.sin, donate="all"), STACKED)
+    assert not donation(lambda x: jax.pmap(jnp.sin)(x), STACKED)
+
+
 def test_only_a_jit_with_32_megabytes_misses_a_donation():
     assert not donation(lambda x: x + 1, LARGE)
     assert donation(jax.jit(lambda xs: [x + 1 for x in xs]), [S((1_000_000,), jnp.float32)] * 8)

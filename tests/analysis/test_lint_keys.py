@@ -35,8 +35,8 @@ def scanned(body, carry=0, xs=None, length=3):
 
 
 def advance(key, _):
-    key, own = split(key)
-    return key, bits(own)
+    key, subkey = split(key)
+    return key, bits(subkey)
 
 
 def twice(keys, first, second):
@@ -56,7 +56,8 @@ REUSED = {
     "two draws": lambda k: (bits(k), jax.random.uniform(k)),
     "gamma": lambda k: (bits(k), jax.random.gamma(k, 1.0)),
     "split and drawn from": lambda k: (bits(split(k)[0]), bits(k)),
-    "split twice": lambda k: (bits(split(k)[0]), bits(split(k)[1])),
+    "split twice": lambda k: (bits(split(k)[0]), bits(split(k)[0])),
+    "split in two ways": lambda k: (bits(split(k)[0]), bits(split(k, 3)[1])),
     "one of a split": lambda k: twice(split(k), 1, 1),
     "whole and part": whole_and_part,
     "Python loop": lambda k: [bits(k) for _ in range(2)],
@@ -76,7 +77,7 @@ REUSED = {
 }
 SOUND = {
     "split": lambda k: twice(split(k), 0, 1),
-    "unpacked": lambda k: [bits(own) for own in split(k, 3)],
+    "unpacked": lambda k: [bits(subkey) for subkey in split(k, 3)],
     "fold_in": lambda k: [bits(fold_in(k, i)) for i in range(3)],
     "fold_in and drawn from": lambda k: (bits(fold_in(k, 1)), bits(k)),
     "clone": lambda k: (bits(clone(k)), bits(k)),
@@ -136,6 +137,89 @@ def test_what_jax_cannot_tell(name, key):
     assert len(reuses(fun, key)) == is_reused
 
 
+PICKS = {
+    "index": lambda k, i: split(k, 5)[i],
+    "from the end": lambda k, i: split(k, 5)[-1 - i],
+    "reversed": lambda k, i: split(k, 5)[::-1][i],
+    "take": lambda k, i: jnp.take(split(k, 5), i, axis=0),
+    "dynamic_index_in_dim": lambda k, i: lax.dynamic_index_in_dim(split(k, 5), i, keepdims=False),
+    "grid": lambda k, i: split(k, (5, 2))[i, 1],
+    "large": lambda k, i: split(k, 1000)[i],
+    "split again": lambda k, i: split(split(k)[0], 5)[i],
+    "folded in": lambda k, i: fold_in(split(k)[1], i),
+    "in a jit": jax.jit(lambda k, i: split(k, 5)[i]),
+}
+LOOPS = {
+    "Python": lambda draw: jnp.stack([draw(i) for i in range(3)]),
+    "scan": lambda draw: lax.map(draw, jnp.arange(3)),
+    "fori_loop": lambda draw: lax.fori_loop(0, 3, lambda i, c: c.at[i].set(draw(i)), jnp.zeros(3, "uint32")),
+    "while_loop": lambda draw: lax.while_loop(
+        lambda c: c[0] < 3, lambda c: (c[0] + 1, c[1].at[c[0]].set(draw(c[0]))), (0, jnp.zeros(3, "uint32"))
+    )[1],
+}
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+@pytest.mark.parametrize("pick", PICKS)
+def test_a_repeated_split_is_judged_by_the_key_that_is_taken(pick, loop):
+    def draws(index):
+        return lambda key: LOOPS[loop](lambda i: bits(PICKS[pick](key, index(i))))
+
+    for key in (KEY, RAW):
+        assert not reuses(draws(lambda i: i), key)
+        assert len(reuses(draws(lambda i: 1), key)) == 1
+
+
+def in_two_loops(pick):
+    return lambda k: lax.map(lambda i: lax.map(lambda j: bits(pick(k, i, j)), jnp.arange(3)), jnp.arange(3))
+
+
+def counted(key, start=0):
+    return lax.fori_loop(start, start + 3, lambda i, c: c + bits(split(key, 6)[i]), jnp.uint32(0))
+
+
+REPEATED_SPLITS = {
+    "two halves": (False, lambda k: (bits(split(k)[0]), bits(split(k)[1]))),
+    "a third time": (True, lambda k: [bits(split(k, 3)[i]) for i in (0, 1, 0)]),
+    "overlapping slices": (True, lambda k: [jax.vmap(bits)(split(k, 4)[i : i + 2]) for i in (0, 1)]),
+    "separate slices": (False, lambda k: [jax.vmap(bits)(split(k, 4)[i : i + 2]) for i in (0, 2)]),
+    "returned twice": (True, lambda k: (split(k)[0], split(k)[0])),
+    "returned by each trip": (True, lambda k: jax.vmap(bits)(scanned(lambda c, _: (c, split(k)[0]))[1])),
+    "carried and drawn from": (False, lambda k: scanned(lambda k, _: (split(k)[0], bits(split(k)[1])), k)),
+    "one child is fixed": (True, lambda k: lax.map(lambda i: twice(split(k, 5), i, 4), jnp.arange(3))),
+    "both indices": (False, in_two_loops(lambda k, i, j: split(k, (3, 3))[i, j])),
+    "only the inner index": (True, in_two_loops(lambda k, i, j: split(k, 3)[j])),
+    "only the outer index": (True, in_two_loops(lambda k, i, j: split(k, 3)[i])),
+    "the same loop twice": (True, lambda k: counted(k) + counted(k)),
+    "a loop that goes on": (False, lambda k: counted(k) + counted(k, 3)),
+    "under vmap": (False, lambda k: jax.vmap(counted)(split(k))),
+    "vmap of indices": (
+        False,
+        lambda k: lax.map(jax.vmap(lambda i: bits(split(k, 4)[i])), jnp.arange(4).reshape(2, 2)),
+    ),
+    "chosen by a branch": (
+        False,
+        lambda k: lax.map(lambda i: bits(lax.cond(i, lambda ks: ks[0], lambda ks: ks[1], split(k))), jnp.arange(2)),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", REPEATED_SPLITS)
+def test_repeated_splits(name):
+    is_reused, fun = REPEATED_SPLITS[name]
+    assert [len(reuses(fun, key)) for key in (KEY, RAW)] == [is_reused] * 2
+
+
+def test_a_key_that_is_not_carried_on_is_reported_once_at_its_split():
+    def step(key):
+        first, second = split(key)
+        mask = bits(first)
+        return mask + bits(split(second)[0])
+
+    for fun in (lambda k: step(k) + step(k), lambda k: scanned(lambda c, _: (c, step(k)))):
+        assert [row.line for row in reuses(fun, KEY)] == [line_with(step, "split(key)")]
+
+
 def test_both_lines_are_named():
     def noisy(key):
         first = bits(key)
@@ -168,6 +252,8 @@ def test_grad_neither_hides_a_reuse_nor_makes_one(wrap):
     for rows in gradient(lambda key, i: noise(key)), gradient(lambda key, i: noise(key), nested):
         assert ["each of the 3 trips" in row.message for row in rows] == [True]
     assert not gradient(lambda key, i: noise(fold_in(key, i)))
+    assert not gradient(lambda key, i: noise(split(key, 3)[i]))
+    assert gradient(lambda key, i: noise(split(key, 3)[0]))
     assert not gradient(lambda key, i: noise(clone(key)))
     assert not reuses(jax.grad(wrap(lambda x, key: jnp.sin(x * noise(key)))), 1.0, KEY)
     assert reuses(jax.grad(wrap(lambda x, key: jnp.sin(x * noise(key)) * noise(key))), 1.0, KEY)

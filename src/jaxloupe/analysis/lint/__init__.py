@@ -1,1 +1,1 @@
-"""Mistakes that cost time or memory. Each rule has a file, and yields a line and a message for each finding."""
+"""Mistakes that cost time or memory. Each rule has a file, and yields a `Mistake` of its own class for each finding."""

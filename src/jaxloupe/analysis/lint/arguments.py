@@ -2,48 +2,89 @@
 
 from __future__ import annotations
 
-import re
+import dataclasses
 from collections import Counter
 from collections.abc import Iterator
 
+from jaxloupe.analysis.lint.flow import argument_cells, prefixes_of
+from jaxloupe.analysis.lint.mistake import Mistake
 from jaxloupe.analysis.liveness import live_cells
 from jaxloupe.capture.capture import Capture, definition_line
-from jaxloupe.core.array_type import bytes_of
+from jaxloupe.core.array_type import ArrayType, bytes_of
 from jaxloupe.core.cells import Cell, Cells
-from jaxloupe.core.origin import Path
+from jaxloupe.core.grouping import grouped
+from jaxloupe.core.paths import Path, key_of, path_text
 from jaxloupe.core.units import bytes_text, first_few
 
 _MAX_NAMED = 5
+_RAW_KEY_LENGTHS = (2, 4)  # Threefry's keys have two words, and those of "rbg" have four.
 
 
-def unused_arguments(cells: Cells, capture: Capture) -> Iterator[tuple[str, str]]:
-    inputs = cells.inputs
-    paths = dict(zip(reversed(inputs), reversed(capture.input_paths), strict=False))
-    if any(cell.origin.backward for cell in cells.all):
-        # A gradient need not depend on all that the function's value does.
-        used = {cell for cell in inputs if cell.users}
-    else:
-        used = live_cells(cells)
-    in_use = {path[:depth] for cell, path in paths.items() if cell in used for depth in range(1, len(path) + 1)}
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class UnusedArgument(Mistake):
+    rule = "unused-argument"
 
-    unused: dict[str, Counter[str]] = {}
-    for cell in inputs:
-        if cell in paths and cell not in used and not _may_idle(cell, path := paths[cell], capture):
-            part = next(path[:depth] for depth in range(1, len(path) + 1) if path[:depth] not in in_use)
-            unused.setdefault(path[0], Counter())["".join(part)] += bytes_of(cell.node.types)
+    subtrees: tuple[Path, ...]
+    """The parts of one argument in which nothing is used, largest first."""
+    bytes: int
 
-    for parts in sorted(unused.values(), key=lambda parts: -parts.total()):
-        names = first_few((name for name, _ in parts.most_common()), _MAX_NAMED)
-        yield (
-            definition_line(capture),
-            f"No result depends on the values of {names} ({bytes_text(parts.total())})."
-            " Use them, or leave them out of the call.",
+    def message(self) -> str:
+        names = first_few(map(path_text, self.subtrees), _MAX_NAMED)
+        return (
+            f"No result depends on the values of {names} ({bytes_text(self.bytes)})."
+            " Use them, or leave them out of the call."
         )
 
 
-def _may_idle(cell: Cell, path: Path, capture: Capture) -> bool:
-    """Models carry keys, counters and statistics that only some calls need."""
-    if any(re.match(r"[.\[']*_(?!_)", step) for step in path) or path in capture.state_paths:
-        return True
-    shape = cell.node.types[0]
-    return len(path) > 1 and (shape.dtype.startswith("key") or (shape.dtype[:1] in "iu" and shape.size <= 2))
+def unused_arguments(cells: Cells, capture: Capture) -> Iterator[UnusedArgument]:
+    """Yields one mistake for each argument that has unused arrays, largest first."""
+    arguments = argument_cells(cells, capture)
+    if any(cell.origin.backward for cell in cells.all):
+        # A gradient need not depend on all that the function's value does.
+        used = {cell for cell in arguments if cell.users}
+    else:
+        used = live_cells(cells)
+
+    used_subtrees: set[Path] = set()
+    unused = []
+    for cell in arguments:
+        if cell in used:
+            used_subtrees.update(prefixes_of(cell.node.path))
+        elif not _may_go_unused(cell, capture):
+            unused.append(cell)
+
+    by_argument = grouped(unused, lambda cell: cell.node.path[0])
+    mistakes = [_mistake(leaves, used_subtrees, definition_line(capture)) for leaves in by_argument.values()]
+    yield from sorted(mistakes, key=lambda mistake: -mistake.bytes)
+
+
+def _mistake(leaves: list[Cell], used_subtrees: set[Path], line: str) -> UnusedArgument:
+    sizes = Counter[Path]()
+    for cell in leaves:
+        path = cell.node.path
+        subtree = next((prefix for prefix in prefixes_of(path) if prefix not in used_subtrees), path)
+        sizes[subtree] += bytes_of(cell.node.types)
+    return UnusedArgument(
+        line=line,
+        arguments=tuple(cell.node.path for cell in leaves),
+        subtrees=tuple(subtree for subtree, _ in sizes.most_common()),
+        bytes=sizes.total(),
+    )
+
+
+def _may_go_unused(cell: Cell, capture: Capture) -> bool:
+    """Returns whether the array is private, or is a key, a counter or a statistic, which only some calls need."""
+    path, array = cell.node.path, cell.node.types[0]
+    is_counter = len(path) > 1 and array.dtype.startswith(("i", "u")) and array.size <= 2
+    return is_counter or _may_be_keys(array) or path in capture.state_paths or any(map(_is_private, path))
+
+
+def _may_be_keys(array: ArrayType) -> bool:
+    if array.dtype == "u32" and array.shape:
+        return array.shape[-1] in _RAW_KEY_LENGTHS
+    return array.dtype.startswith("key")
+
+
+def _is_private(step: str) -> bool:
+    name = key_of(step)
+    return name.startswith("_") and not name.startswith("__")

@@ -12,25 +12,29 @@ from jaxloupe.core import traits
 from jaxloupe.core.cells import Cell, Cells, callers_of
 
 
-def call_of(cell: Cell) -> int | None:
-    """The place at which code outside JAX called into it. Two calls on one line have equal frames, but not the same."""
+def jax_call_of(cell: Cell) -> int | None:
+    """Returns an identifier of the call into JAX that made an operation, such as one call of `jnp.where`.
+
+    It is the identity of a frame, since the frames of two calls on one line are equal.
+    """
     frames = cell.origin.frames
     return id(frames[-1]) if frames else None
 
 
 def is_called_by_user(cell: Cell) -> bool:
-    """Whether the user's code called into JAX for it, with no library between."""
+    """Returns whether the user's code called into JAX for this operation, with no library between."""
     frames = cell.origin.frames
     return bool(frames) and frames[-1].is_user
 
 
 def is_called_by(cell: Cell, *packages: str) -> bool:
+    """Returns whether one of these packages called into JAX for this operation."""
     frames = cell.origin.frames
     return bool(frames) and is_in_packages(frames[-1].file, packages)
 
 
 class Surroundings:
-    """What is around each operation as the code was written, which transformations may have changed since."""
+    """Tells what is around each operation as the code was written, which transformations may have changed since."""
 
     def __init__(self, cells: Cells, capture: Capture) -> None:
         self._cells, self._capture = cells, capture
@@ -40,21 +44,28 @@ class Surroundings:
         return hoisted_cells(self._cells, self._capture)
 
     def callers(self, cell: Cell) -> list[Cell]:
-        """Innermost first, with the scan that `grad` has moved it out of."""
-        if (scan := self._hoisted.get(cell)) is None:
+        """Returns the callers of a cell, innermost first, with any scan that `grad` has moved it out of."""
+        scan = self._hoisted.get(cell)
+        if scan is None:
             return list(callers_of(cell))
         outer = [scan, *callers_of(scan)]
         return [caller for caller in callers_of(cell) if caller not in outer] + outer
 
     def loops(self, cell: Cell) -> list[Cell]:
-        """Outermost first."""
-        return [caller for caller in reversed(self.callers(cell)) if caller.node.op in traits.LOOPS]
+        """Returns the loops around a cell, innermost first."""
+        return [caller for caller in self.callers(cell) if caller.node.op in traits.LOOPS]
 
     def vmap_depth(self, cell: Cell) -> int:
-        return sum(op == "vmap" for own in (cell, *self.callers(cell)) for op, _ in own.node.traced_in)
+        """Returns the number of `vmap`s around a cell."""
+        depth = 0
+        for level in (cell, *self.callers(cell)):
+            depth += sum(op == "vmap" for op, _ in level.node.traced_in)
+        return depth
 
-    def dissolved_calls(self, cell: Cell) -> Iterator[str]:
-        """The calls that it was traced inside, and that a transformation has since taken it out of."""
-        for own in (cell, *self.callers(cell)):
-            ops = [op for op, _ in reversed(own.node.traced_in)]
-            yield from ops[ops.index(own.node.op) + 1 :] if own.node.op in ops else ops
+    def inlined_calls(self, cell: Cell) -> Iterator[str]:
+        """Yields the calls that a cell was traced inside, and that a transformation has since taken it out of."""
+        for level in (cell, *self.callers(cell)):
+            ops = [op for op, _ in reversed(level.node.traced_in)]
+            if level.node.op in ops:
+                ops = ops[ops.index(level.node.op) + 1 :]
+            yield from ops

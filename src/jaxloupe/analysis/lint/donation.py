@@ -1,159 +1,224 @@
-"""`missed-donation`: a jitted function returns new versions of large arguments, and keeps the old ones too."""
+"""`missed-donation`: a jit or a pmap returns new versions of large arguments, and keeps the old ones too."""
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, Literal
 
 import jax
 
+from jaxloupe._compat import pmaps
 from jaxloupe._compat.equations import outermost_params, placements
-from jaxloupe.analysis.cost.folded import literal_of
-from jaxloupe.analysis.lint.flow import results_of, source_behind, type_of
+from jaxloupe.analysis.lint.context import is_called_by
+from jaxloupe.analysis.lint.flow import argument_cells, prefixes_of
+from jaxloupe.analysis.lint.mistake import Mistake
+from jaxloupe.analysis.lint.successors import is_copy, successors_of
 from jaxloupe.capture.capture import Capture, definition_line
-from jaxloupe.core import traits
 from jaxloupe.core.array_type import bytes_of
-from jaxloupe.core.cells import Cell, Cells, Source
-from jaxloupe.core.origin import Path
+from jaxloupe.core.cells import Cell, Cells
+from jaxloupe.core.graph import Port
+from jaxloupe.core.paths import Path, path_text
 from jaxloupe.core.units import bytes_text, first_few
 
 MIN_BYTES = 32_000_000
-_MAX_ANCESTORS = 8
 _MAX_NAMED = 5
-_COPYING = traits.MARKERS | traits.RESHARDS | {"copy", "output", "stop_gradient"}
+_MIN_SHARE_OF_SUBTREE = 0.9
+_MIN_SHARE_NAMED = 0.01
 
 
-def missed_donations(cells: Cells, capture: Capture) -> Iterator[tuple[str, str]]:
-    if capture.jit_library is None:
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MissedDonation(Mistake):
+    rule = "missed-donation"
+
+    function: str
+    transformation: Literal["jit", "pmap"]
+    library: str
+    subtrees: tuple[Path, ...]
+    """The arguments to donate, or their parts if the rest is still needed."""
+    bytes: int
+    option_value: tuple[str, ...] | tuple[int, ...]
+    """The whole of a jit's `donate_argnames` or a pmap's `donate_argnums`. It is empty if that is not known."""
+
+    def message(self) -> str:
+        names = first_few(map(path_text, self.subtrees), _MAX_NAMED)
+        remedy = self._remedy()
+        if any(len(subtree) > 1 for subtree in self.subtrees):
+            remedy = f"pass them as arguments of their own and {remedy}"
+        return (
+            f"{self.function} returns new values for {names} ({bytes_text(self.bytes)}), and XLA could write them over"
+            f" the old ones. If the caller is done with those, {remedy}."
+        )
+
+    def _remedy(self) -> str:
+        if self.library == "equinox" and self.transformation == "jit":
+            return 'give the jit donate="all", or donate="all-except-first" with all that you still need put first'
+        if self.library == "equinox":
+            return 'give the pmap donate="all", which donates the other arguments too'
+        if not self.option_value:
+            return f"add them to the {self.transformation}'s donate_argnums"
+        option = "donate_argnames" if self.transformation == "jit" else "donate_argnums"
+        return f"give the {self.transformation} {option}={self.option_value!r}"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Boundary:
+    """The jit or pmap that is compiled as a whole, and at which arguments can be donated."""
+
+    transformation: Literal["jit", "pmap"]
+    library: str
+    donated: set[Cell]
+    shardings: dict[Cell, Any]
+    """The sharding of each input and output that is given one."""
+
+    def fits(self, argument: Cell, output: Cell) -> bool:
+        """Returns whether an argument's buffers could hold an output, on each device."""
+        if _buffer_type(argument) != _buffer_type(output):
+            return False
+        before, after = self.shardings.get(argument), self.shardings.get(output)
+        if not isinstance(before, jax.sharding.Sharding) or not isinstance(after, jax.sharding.Sharding):
+            return True
+        shape = output.node.types[0].dims
+        return before.shard_shape(shape) == after.shard_shape(shape) and before.memory_kind == after.memory_kind
+
+
+def missed_donations(cells: Cells, capture: Capture) -> Iterator[MissedDonation]:
+    boundary = _pmap_boundary(cells) if capture.jit_library is None else _jit_boundary(cells, capture)
+    if boundary is None:
         return
-    inputs, outputs = cells.inputs, cells.outputs
-    paths = dict(zip(reversed(inputs), reversed(capture.input_paths), strict=False))
-    infos = jax.tree.leaves(capture.traced.args_info)
-    donated = {cell for cell, info in zip(reversed(inputs), reversed(infos), strict=False) if info.donated}
-
-    # JAX gives a donated array to any result of its type.
-    room = Counter(map(_buffer, outputs)) - Counter(map(_buffer, donated))
-    kept = [cell for cell in inputs if cell in paths and cell not in donated and not cell.node.types[0].own_name]
-    if _bytes(cell for cell in kept if room[_buffer(cell)]) < MIN_BYTES:
+    arguments = argument_cells(cells, capture)
+    missed = _missed_arrays(cells, arguments, boundary)
+    if _bytes(missed) < MIN_BYTES:
         return
+    subtrees = _subtrees_to_donate(missed, arguments, boundary.library)
+    paths = [cell.node.path for cell in missed]
+    named = set(subtrees)
+    yield MissedDonation(
+        line=definition_line(capture),
+        arguments=tuple(path for path in paths if not named.isdisjoint(prefixes_of(path))),
+        function=capture.name,
+        transformation=boundary.transformation,
+        library=boundary.library,
+        subtrees=tuple(subtrees),
+        bytes=_bytes(missed),
+        option_value=_option_value(capture.fixed[0][1], subtrees, boundary),
+    )
 
-    jit = outermost_params(capture.traced)
-    placed = dict(zip(inputs[::-1], placements(jit, "in")[::-1], strict=False))
-    placed.update(zip(outputs, placements(jit, "out"), strict=True))
-    successors = _successors(cells, [*sorted(donated, key=lambda cell: cell.index), *kept], outputs, placed)
+
+def _jit_boundary(cells: Cells, capture: Capture) -> _Boundary:
+    # The lists are matched from their ends, since tracers that the function closes over are extra inputs in front.
+    inputs = cells.inputs[::-1]
+    infos = jax.tree.leaves(capture.traced.args_info)[::-1]
+    donated = {cell for cell, info in zip(inputs, infos, strict=False) if info.donated}
+
+    params = outermost_params(capture.traced)
+    placed = dict(zip(inputs, placements(params, "in")[::-1], strict=False))
+    placed.update(zip(cells.outputs, placements(params, "out"), strict=True))
+    shardings = {cell: placement[0] for cell, placement in placed.items() if placement}
+    return _Boundary("jit", capture.jit_library or "jax", donated, shardings)
+
+
+def _pmap_boundary(cells: Cells) -> _Boundary | None:
+    """Returns the boundary of a traced function that is itself a pmap, whose Jaxpr is then one call."""
+    calls = [cell for cell in cells.top if cell.node.op == "jit"]
+    if len(calls) != 1 or any(frame.is_user for frame in calls[0].origin.frames):
+        return None
+    call = calls[0]
+    equation = pmaps.pmap_equation(call.node.params)
+    if equation is None:
+        return None
+
+    donated, shardings = set(), {}
+    for position, operand in enumerate(call.node.operands):
+        if isinstance(operand, Port):
+            argument = cells.top[operand.node]
+            shardings[argument] = equation.in_shardings[position]
+            if equation.donated[position]:
+                donated.add(argument)
+    for output in cells.outputs:
+        (operand,) = output.node.operands
+        if isinstance(operand, Port) and cells.top[operand.node] is call:
+            shardings[output] = equation.out_shardings[operand.result]
+
+    library = "jax"
+    if is_called_by(call, "equinox"):
+        library = "equinox"
+    elif is_called_by(call, "flax.nnx"):
+        library = "nnx"
+    return _Boundary("pmap", library, donated, shardings)
+
+
+def _missed_arrays(cells: Cells, arguments: list[Cell], boundary: _Boundary) -> list[Cell]:
+    """Returns the arrays that are not donated, and over which XLA could write their new versions."""
+    # JAX gives a donated array to any result of its type, so only the results that are left over count.
+    free_outputs = Counter(map(_buffer_type, cells.outputs)) - Counter(map(_buffer_type, boundary.donated))
+    kept = [cell for cell in arguments if cell not in boundary.donated and not cell.node.types[0].own_name]
+    if _bytes(cell for cell in kept if free_outputs[_buffer_type(cell)]) < MIN_BYTES:
+        return []
+
+    donated = sorted(boundary.donated, key=lambda cell: cell.index)
+    successors = successors_of([*donated, *kept], cells, boundary.fits)
+    replaced = [cell for cell in kept if cell in successors]
     # A copy could be saved too, but is no sign that the caller is done with the argument.
-    updated = {
-        paths[cell][0]
-        for cell in kept
-        if cell in successors and source_behind(Source(successors[cell], 0), _COPYING).cell is not cell
-    }
+    updated_arguments = {cell.node.path[0] for cell in replaced if not is_copy(successors[cell], cell)}
     missed = []
-    for cell in kept:
-        if cell in successors and paths[cell][0] in updated and room[_buffer(cell)]:
-            room[_buffer(cell)] -= 1
+    for cell in replaced:
+        if cell.node.path[0] in updated_arguments and free_outputs[_buffer_type(cell)]:
+            free_outputs[_buffer_type(cell)] -= 1
             missed.append(cell)
-    if _bytes(missed) >= MIN_BYTES:
-        yield definition_line(capture), _message(capture, missed, paths, bool(donated))
+    return missed
 
 
-def _buffer(cell: Cell) -> tuple[object, ...]:
-    own = cell.node.types[0]
-    return own.text, own.sharding, own.memory_space
+def _subtrees_to_donate(missed: list[Cell], arguments: list[Cell], library: str) -> list[Path]:
+    """Returns the largest subtrees that consist almost wholly of missed arrays, without the very small ones."""
+    all_bytes, missed_bytes = _bytes_by_subtree(arguments), _bytes_by_subtree(missed)
+
+    def can_donate(subtree: Path) -> bool:
+        # Donating takes all of an argument from the caller. Only NNX hands back what did not change.
+        return library == "nnx" or missed_bytes[subtree] >= _MIN_SHARE_OF_SUBTREE * all_bytes[subtree]
+
+    subtrees: dict[Path, None] = {}
+    for cell in missed:
+        path = cell.node.path
+        subtrees[next(filter(can_donate, prefixes_of(path)), path)] = None
+    threshold = _MIN_SHARE_NAMED * _bytes(missed)
+    return [subtree for subtree in subtrees if missed_bytes[subtree] >= threshold] or list(subtrees)
 
 
-def _fits(argument: Cell, output: Cell, placed: dict[Cell, Any]) -> bool:
-    if _buffer(argument) != _buffer(output):
-        return False
-    shape = output.node.types[0].dims
-    given = (placed[cell][0] for cell in (argument, output) if placed.get(cell))
-    shardings = [sharding for sharding in given if isinstance(sharding, jax.sharding.Sharding)]
-    return len({(sharding.shard_shape(shape), sharding.memory_kind) for sharding in shardings}) < 2
+def _option_value(fun: Any, subtrees: list[Path], boundary: _Boundary) -> tuple[str, ...] | tuple[int, ...]:
+    """Returns the names or positions that donate these subtrees, if each is a whole parameter of the function."""
+    if boundary.donated or any(len(subtree) > 1 for subtree in subtrees):
+        return ()
+    try:
+        parameters = list(inspect.signature(fun).parameters.values())
+    except (TypeError, ValueError):
+        return ()
+    # Not every argument is a parameter: a method's `self` is shown as `model`, and `*args` have no names at all.
+    names = [name for (name,) in subtrees]
+    if boundary.transformation == "jit":
+        keywords = {p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+        return tuple(names) if keywords.issuperset(names) else ()
+    # A partial's signature lacks the positions that it has filled.
+    positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    if inspect.isfunction(fun) and set(positional).issuperset(names):
+        return tuple(positional.index(name) for name in names)
+    return ()
+
+
+def _buffer_type(cell: Cell) -> tuple[object, ...]:
+    array = cell.node.types[0]
+    return array.text, array.sharding, array.memory_space
 
 
 def _bytes(cells: Iterable[Cell]) -> int:
     return bytes_of(cell.node.types[0] for cell in cells)
 
 
-def _successors(cells: Cells, inputs: list[Cell], outputs: list[Cell], placed: dict[Cell, Any]) -> dict[Cell, Cell]:
-    """The output that is the new version of each input, if one is. Earlier inputs go first."""
-    rank = {cell: number for number, cell in enumerate(inputs)}
-    ancestors = _ancestors(cells, inputs)
-    choices = {
-        output: [cell for cell in ancestors.get(Source(output, 0), ()) if _fits(cell, output, placed)]
-        for output in outputs
-    }
-    successors: dict[Cell, Cell] = {}
-    # Adam's new weights come from its moments too, so the moments choose first.
-    for output in sorted(outputs, key=lambda output: len(choices[output])):
-        if free := [cell for cell in choices[output] if cell not in successors]:
-            successors[min(free, key=rank.__getitem__)] = output
-    return successors
-
-
-def _ancestors(cells: Cells, inputs: list[Cell]) -> dict[Source, tuple[Cell, ...]]:
-    """The largest inputs that each value is a changed form of. A gradient, a product or a total is a new thing."""
-    found: dict[Source, tuple[Cell, ...]] = {Source(cell, 0): (cell,) for cell in inputs}
-    for cell in cells.all:
-        node = cell.node
-        if cell.origin.backward or node.op in traits.PRODUCTS or _is_decay(cell):
-            continue
-        for wire in cell.wires:
-            if not (older := found.get(wire.source)):
-                continue
-            for result in results_of(wire, cell):
-                if cell.count and 2 * node.types[result].size < type_of(wire).size and not cell.bodies:
-                    continue
-                merged = tuple(dict.fromkeys(found.get(Source(cell, result), ()) + older))
-                if len(merged) > _MAX_ANCESTORS:
-                    merged = tuple(sorted(merged, key=lambda own: -own.node.types[0].size)[:_MAX_ANCESTORS])
-                found[Source(cell, result)] = merged
-    return found
-
-
-def _is_decay(cell: Cell) -> bool:
-    """`gradient + 0.1 * weights` is a gradient. Unlike a momentum, the weights are read by the loss too."""
-    if cell.node.op != "mul" or len(cell.wires) != 1 or len(cell.wires[0].cell.users) < 2:
-        return False
-    terms = (wire.cell for user in cell.users if user.node.op == "add" for wire in user.wires)
-    factors = (literal_of(cell, position) for position in (0, 1))
-    return any(term.origin.backward for term in terms) and any(own and abs(own) < 0.5 for own in factors)
-
-
-def _message(capture: Capture, missed: list[Cell], paths: dict[Cell, Path], donates_some: bool) -> str:
-    sizes, missed_sizes = Counter[Path](), Counter[Path]()
-    for counter, counted in (sizes, paths), (missed_sizes, missed):
-        for cell in counted:
-            counter.update({paths[cell][:depth]: _bytes([cell]) for depth in range(1, len(paths[cell]) + 1)})
-
-    def is_whole(part: Path) -> bool:
-        """Donating takes all of an argument from the caller. Only NNX hands back what did not change."""
-        return capture.jit_library == "nnx" or missed_sizes[part] >= 0.9 * sizes[part]
-
-    prefixes = ([paths[cell][:depth] for depth in range(1, len(paths[cell]) + 1)] for cell in missed)
-    found = dict.fromkeys(next(filter(is_whole, own), own[-1]) for own in prefixes)
-    parts = [part for part in found if missed_sizes[part] >= _bytes(missed) / 100] or list(found)
-    names = ["".join(part) for part in parts]
-    listed = first_few(names, _MAX_NAMED)
-
-    if capture.jit_library == "equinox":
-        remedy = 'give the jit donate="all", or donate="all-except-first" with all that you still need put first'
-    elif not donates_some and set(names) <= _parameters(capture):
-        remedy = f"give the jit donate_argnames={tuple(names)!r}"
-    else:
-        remedy = "add them to the jit's donate_argnums"
-    apart = " pass them as arguments of their own and" * any(len(part) > 1 for part in parts)
-    return (
-        f"{capture.name} returns new values for {listed} ({bytes_text(_bytes(missed))}), and XLA could write them over"
-        f" the old ones. If the caller is done with those,{apart} {remedy}."
-    )
-
-
-def _parameters(capture: Capture) -> set[str]:
-    """A method's `self` is shown as `model`, and `*args` have no names at all."""
-    try:
-        parameters = inspect.signature(capture.fixed[0][1]).parameters.values()
-    except (TypeError, ValueError):
-        return set()
-    return {own.name for own in parameters if own.kind in (own.POSITIONAL_OR_KEYWORD, own.KEYWORD_ONLY)}
+def _bytes_by_subtree(arguments: list[Cell]) -> Counter[Path]:
+    sizes = Counter[Path]()
+    for cell in arguments:
+        for subtree in prefixes_of(cell.node.path):
+            sizes[subtree] += cell.node.types[0].bytes
+    return sizes

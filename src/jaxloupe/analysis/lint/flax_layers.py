@@ -2,44 +2,88 @@
 
 from __future__ import annotations
 
-import itertools
-import re
+import dataclasses
 from collections.abc import Iterator
 
 from jaxloupe.analysis.lint.context import is_called_by
 from jaxloupe.analysis.lint.flow import type_of
+from jaxloupe.analysis.lint.mistake import Mistake
 from jaxloupe.core import traits
+from jaxloupe.core.array_type import ArrayType
 from jaxloupe.core.cells import Cell, Cells, Source
 from jaxloupe.core.origin import Frame, ModuleRef
+from jaxloupe.core.paths import key_of
 
 _PROMOTERS = ("flax.linen.dtypes", "flax.linen.normalization", "flax.nnx.nn.dtypes", "flax.nnx.nn.normalization")
-_PARAMETER = re.compile(r"[.'](kernel|bias|scale|embedding|lora_[ab]|negative_slope)\W*(value)?$")
-_HANDING_ON = traits.REARRANGING | traits.MARKERS | traits.RESHARDS | {"all_gather", "dynamic_slice"}
+_PARAMETER_NAMES = ("bias", "embedding", "kernel", "lora_a", "lora_b", "negative_slope", "scale")
+_MOVING_DATA = traits.REARRANGING | traits.MARKERS | traits.RESHARDS | {"all_gather", "dynamic_slice"}
 
 
-def layers_without_dtype(cells: Cells) -> Iterator[tuple[str, str]]:
-    """A norm that works in float32 does no harm if its result is narrowed again before the next product."""
-    causes: dict[Source, Cell] = {}
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LayerWithoutDtype(Mistake):
+    rule = "upcast"
+    once_per_line = True
+
+    layer: str
+    class_name: str
+    narrow: ArrayType
+    wide_dtype: str
+
+    def message(self) -> str:
+        name = self.layer if self.layer == self.class_name else f"{self.layer} ({self.class_name})"
+        return (
+            f"{self.narrow} is promoted to {self.wide_dtype} because {name} has no dtype, and so takes that of its"
+            f" parameters. Give it dtype={_jnp_name(self.narrow.dtype)}. If you mean it, say so with"
+            f" dtype={_jnp_name(self.wide_dtype)}."
+        )
+
+
+def _jnp_name(dtype: str) -> str:
+    return "jnp." + dtype.replace("f", "float", 1)
+
+
+def layers_without_dtype(cells: Cells) -> Iterator[LayerWithoutDtype]:
+    """Yields each promotion whose result is still wide when it reaches a matrix product or an output.
+
+    A norm that works in float32 does no harm if its result is narrowed again before the next product.
+    """
+    promotions: dict[Source, Cell] = {}  # For each wide value, the conversion that it comes from.
     for cell in cells.all:
         node = cell.node
         if cell.origin.backward:
             continue
         if node.op == "convert_element_type" and _promotes_input(cell):
-            causes[Source(cell, 0)] = cell
+            promotions[Source(cell, 0)] = cell
             continue
-        for wire in cell.wires if causes else ():
-            if (cause := causes.get(wire.source)) is None:
+        if not promotions or not node.types:
+            continue
+        for wire in cell.wires:
+            convert = promotions.get(wire.source)
+            if convert is None:
                 continue
-            result, wide = wire.returned_as or 0, cause.node.types[0]
-            if not node.types or node.types[result].dtype != wide.dtype:
+            result, wide = wire.returned_as or 0, convert.node.types[0]
+            if node.types[result].dtype != wide.dtype:
                 continue
             if node.op in traits.PRODUCTS:
                 if not is_called_by(cell, "flax") or _is_in_layer_without_dtype(cell):
-                    yield cause.origin.line_text, _message(cause)
+                    yield _mistake(convert)
             elif node.kind != "output":
-                causes.setdefault(Source(cell, result), cause)
+                promotions.setdefault(Source(cell, result), convert)
             elif node.types[0].size >= wide.size:  # Running statistics are smaller.
-                yield cause.origin.line_text, _message(cause)
+                yield _mistake(convert)
+
+
+def _mistake(convert: Cell) -> LayerWithoutDtype:
+    layer = convert.origin.innermost_module
+    assert layer is not None
+    return LayerWithoutDtype(
+        line=convert.origin.line_text,
+        cells=(convert,),
+        layer=layer.path,
+        class_name=layer.class_name,
+        narrow=type_of(convert.wires[0]),
+        wide_dtype=convert.node.types[0].dtype,
+    )
 
 
 def _promotes_input(convert: Cell) -> bool:
@@ -51,15 +95,19 @@ def _promotes_input(convert: Cell) -> bool:
         widens
         and is_called_by(convert, *_PROMOTERS)
         and _is_in_layer_without_dtype(convert)
-        and not _is_asked_for(convert)
-        and not _is_parameter(convert)
+        and not _is_in_users_layer(convert)
+        and not _is_parameter(convert)  # Parameters may be kept narrow only to save memory.
     )
 
 
-def _is_asked_for(convert: Cell) -> bool:
-    """The user's own layer may pass Flax's functions any dtype, whatever its field says."""
-    steps = itertools.takewhile(lambda step: type(step) is not ModuleRef, reversed(convert.origin.steps))
-    return any(type(step) is Frame and step.is_user for step in steps)
+def _is_in_users_layer(convert: Cell) -> bool:
+    """The user's own layer may pass Flax's functions any dtype, whatever its `dtype` field says."""
+    for step in reversed(convert.origin.steps):
+        if type(step) is ModuleRef:
+            return False
+        if type(step) is Frame and step.is_user:
+            return True
+    return False
 
 
 def _is_in_layer_without_dtype(cell: Cell) -> bool:
@@ -68,22 +116,12 @@ def _is_in_layer_without_dtype(cell: Cell) -> bool:
 
 
 def _is_parameter(cell: Cell) -> bool:
-    """Parameters may be kept narrow only to save memory."""
-    while cell.wires and cell.carried_from is None and (cell.node.kind == "input" or cell.node.op in _HANDING_ON):
+    """Returns whether a value is a constant or an input with a parameter's name, however it has been moved since."""
+    while cell.wires and cell.carried_from is None and (cell.node.kind == "input" or cell.node.op in _MOVING_DATA):
         cell = cell.wires[0].cell
-    return cell.node.kind == "constant" or (cell.node.kind == "input" and bool(_PARAMETER.search(cell.node.name)))
-
-
-def _message(convert: Cell) -> str:
-    layer = convert.origin.innermost_module
-    assert layer is not None
-    narrow, wide = type_of(convert.wires[0]), convert.node.types[0].dtype
-    name = layer.path if layer.path == layer.class_name else f"{layer.path} ({layer.class_name})"
-    return (
-        f"{narrow} is promoted to {wide} because {name} has no dtype, and so takes that of its parameters."
-        f" Give it dtype={_spelled(narrow.dtype)}. If you mean it, say so with dtype={_spelled(wide)}."
-    )
-
-
-def _spelled(dtype: str) -> str:
-    return "jnp." + dtype.replace("f", "float", 1)
+    if cell.node.kind != "input":
+        return cell.node.kind == "constant"
+    keys = [key_of(step) for step in cell.node.path[1:]]
+    if keys[-1:] == ["value"]:  # A parameter may be boxed, as in `nnx.Param`.
+        keys.pop()
+    return bool(keys) and keys[-1] in _PARAMETER_NAMES

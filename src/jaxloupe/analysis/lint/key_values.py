@@ -1,125 +1,182 @@
-"""Which random keys are surely equal. Each key, each word of a raw key and each integer in them gets a number."""
+"""Which random keys are surely equal, by value numbering.
+
+Each key, each word of a raw key and each integer that goes into one gets a number. Operations that only move elements
+move their numbers, and other operations give equal numbers for equal operands. Equal numbers mean equal values, but
+values with different numbers may still be equal.
+"""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterable
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Int
 
 from jaxloupe.analysis.lint.context import Surroundings, is_called_by
-from jaxloupe.analysis.lint.flow import type_of
+from jaxloupe.analysis.lint.flow import literal_operand, literal_passed_to, type_of
 from jaxloupe.core import traits
 from jaxloupe.core.array_type import ArrayType
 from jaxloupe.core.cells import Cell, Source
 
 Numbers = Int[np.ndarray, "..."]
 
+SPLIT = "random_split"
+
 _MAX_ELEMENTS = 256
 """A larger array has one number for all of it."""
 _MAX_WORDS = 4
 """The numbers of typed keys lie this far apart, which leaves room for those of their words."""
 
-_UNCHANGED = traits.MARKERS | traits.RESHARDS | {"copy", "stage"}
-_MOVES: dict[str, Callable[[list[Numbers], Mapping[str, Any], int], Numbers]] = {
-    "concatenate": lambda arrays, params, _: np.concatenate(arrays, params["dimension"]),
-    "slice": lambda arrays, params, _: arrays[0][
-        tuple(map(slice, params["start_indices"], params["limit_indices"], params["strides"] or itertools.repeat(1)))
-    ],
-    "squeeze": lambda arrays, params, _: arrays[0].squeeze(tuple(params["dimensions"])),
-    "transpose": lambda arrays, params, _: arrays[0].transpose(params["permutation"]),
-    "unstack": lambda arrays, params, result: arrays[0].take(result, params["axis"]),
-}
-_REPEATABLE = traits.ELEMENTWISE.union(
-    traits.REARRANGING, _MOVES, ("dynamic_slice", "gather", "random_fold_in", "random_unwrap", "random_wrap")
+_IDENTITIES = traits.MARKERS | traits.RESHARDS | {"copy", "stage"}
+_DETERMINISTIC = traits.ELEMENTWISE.union(
+    traits.REARRANGING,
+    ("concatenate", "dynamic_slice", "gather", "rev", "split", "stack", "tile", "unstack"),
+    ("random_fold_in", "random_unwrap", "random_wrap", SPLIT),
 )
-"""Equal operands give equal results. So do a seed and a clone, but they are how one asks for the same key again."""
+"""Equal operands give equal results. A seed and a clone are left out, as they are how one asks for a key again."""
 
 
 class KeyValue(NamedTuple):
     numbers: Numbers
-    """In a loop, those of the first trip."""
-    depth: int
-    """How many of the loops around it may change it, from the outermost."""
+    """In a loop, these are the numbers of the first trip."""
+    varies_in: frozenset[Cell] = frozenset()
+    """The loops in which it may change from one trip to the next."""
     is_from_flax: bool = False
 
 
-def may_make_keys(own: ArrayType) -> bool:
-    return own.dtype.startswith(("key", "u", "i", "bool")) and not own.own_name
+def may_make_keys(array: ArrayType) -> bool:
+    """Returns whether an array is of keys, or of the integers or booleans that keys may be computed from."""
+    return array.dtype.startswith(("key", "u", "i", "bool")) and not array.own_name
 
 
 class KeyValues:
-    def __init__(self, cells: Iterable[Cell], around: Surroundings) -> None:
-        self._around = around
-        self._values: dict[Source, KeyValue] = {}
-        self._starts: dict[Hashable, int] = {}
+    """Numbers the results of some cells, which must be in topological order."""
+
+    def __init__(self, cells: Iterable[Cell], surroundings: Surroundings) -> None:
+        self._surroundings = surroundings
+        self._derived: dict[Source, KeyValue] = {}
+        self._opaque: dict[Source, KeyValue] = {}
+        self._first_numbers: dict[Hashable, int] = {}
         for cell in cells:
-            operands = [self.of(wire.source) for wire in cell.wires] if not cell.bodies else []
-            for result, own in enumerate(cell.node.types):
-                if may_make_keys(own) and (value := self._derived(cell, result, operands)) is not None:
-                    self._values[Source(cell, result)] = value
+            operands = [] if cell.bodies else [self.of(wire.source) for wire in cell.wires]
+            for result, array in enumerate(cell.node.types):
+                value = self._derive(cell, result, operands) if may_make_keys(array) else None
+                if value is not None:
+                    self._derived[Source(cell, result)] = value
 
     def of(self, source: Source) -> KeyValue:
-        if source not in self._values:
-            numbers = self._numbered(source, type_of(source))
-            self._values[source] = KeyValue(numbers, len(self._around.loops(source.cell)))
-        return self._values[source]
+        """Returns the value of a result. One that cannot be followed is like no other, and varies in every loop."""
+        if source in self._derived:
+            return self._derived[source]
+        if source not in self._opaque:
+            loops = frozenset(self._surroundings.loops(source.cell))
+            self._opaque[source] = KeyValue(self._numbers_for(source, type_of(source)), loops)
+        return self._opaque[source]
 
-    def _numbered(self, identity: Hashable, own: ArrayType) -> Numbers:
-        start = self._starts.setdefault(identity, len(self._starts) * _MAX_ELEMENTS * _MAX_WORDS)
-        if own.size > _MAX_ELEMENTS or own.is_symbolic or not may_make_keys(own):
-            return np.array(start)
-        step = _MAX_WORDS if own.dtype.startswith("key") else 1
-        return np.arange(start, start + own.size * step, step).reshape(own.dims)
+    def results_made_from(self, cell: Cell, position: int | None) -> list[Source]:
+        """Returns the results of a cell whose numbers follow from those of one of its operands."""
+        results = [Source(cell, result) for result in range(len(cell.node.types))]
+        if cell.node.op in _IDENTITIES and position is not None:
+            results = results[position : position + 1]
+        return [result for result in results if result in self._derived]
 
-    def _derived(self, cell: Cell, result: int, operands: list[KeyValue]) -> KeyValue | None:
-        node, own = cell.node, cell.node.types[result]
+    def _numbers_for(self, identity: Hashable, array: ArrayType) -> Numbers:
+        """Returns new numbers for the elements of an array, or the same as before for the same identity."""
+        first = self._first_numbers.setdefault(identity, len(self._first_numbers) * _MAX_ELEMENTS * _MAX_WORDS)
+        if array.size > _MAX_ELEMENTS or array.is_symbolic or not may_make_keys(array):
+            return np.array(first)
+        step = _MAX_WORDS if array.dtype.startswith("key") else 1
+        return np.arange(first, first + array.size * step, step).reshape(array.dims)
+
+    def _derive(self, cell: Cell, result: int, operands: list[KeyValue]) -> KeyValue | None:
+        node = cell.node
         if node.kind == "constant":
-            return KeyValue(self._numbered(id(node.params["value"]), own), 0)
+            return KeyValue(self._numbers_for(id(node.params["value"]), node.types[result]))
         if node.kind == "input":
-            return self._passed_in(cell, operands[0]) if operands else None
-        if node.op in _UNCHANGED and len(operands) == len(node.types):
+            return self._derive_input(cell, operands)
+        if node.op in _IDENTITIES and len(operands) == len(node.types):
             return operands[result]
-        if node.op not in _REPEATABLE or node.has_symbolic_params:
-            return None
-        literals = [(i, operand) for i, operand in enumerate(node.operands) if isinstance(operand, str)]
-        if len(literals) + len(operands) != len(node.operands):
-            return None  # A call passed in a literal.
-        arrays = [operand.numbers for operand in operands]
-        types = [type_of(wire) for wire in cell.wires]
-        is_spelled_out = all(array.shape == given.shape for array, given in zip(arrays, types, strict=True))
-        numbers = _moved(cell, result, arrays) if arrays and is_spelled_out and own.size <= _MAX_ELEMENTS else None
-        if numbers is None:
-            given = ((array.tobytes(), of.text) for array, of in zip(arrays, types, strict=True))
-            numbers = self._numbered((node.op, repr(node.params), result, own.text, *literals, *given), own)
-        is_from_flax = is_called_by(cell, "flax") or any(operand.is_from_flax for operand in operands)
-        return KeyValue(numbers, max((operand.depth for operand in operands), default=0), is_from_flax)
-
-    def _passed_in(self, cell: Cell, outer: KeyValue) -> KeyValue | None:
-        assert cell.caller is not None
-        op, own, wire = cell.caller.node.op, cell.node.types[0], cell.wires[0]
-        shape = type_of(wire).shape
-        if cell.carried_from is not None:
-            return KeyValue(outer.numbers, len(self._around.loops(cell)))
-        if shape == own.shape:
-            return outer
-        if op == "scan" and outer.numbers.shape == shape and shape[0]:
-            return KeyValue(outer.numbers[0, ...], len(self._around.loops(cell)))
-        return KeyValue(self._numbered(cell, own), outer.depth) if op == "shard_map" else None
-
-
-def _moved(cell: Cell, result: int, arrays: list[Numbers]) -> Numbers | None:
-    """None unless the operation only moves elements about."""
-    node, own, first = cell.node, cell.node.types[result], arrays[0]
-    if own.is_symbolic:
+        if (node.op in _DETERMINISTIC or node.op in _IDENTITIES) and not node.has_symbolic_params:
+            return self._derive_operation(cell, result, operands)
         return None
-    if node.op in _MOVES:
-        return np.asarray(_MOVES[node.op](arrays, node.params, result))
-    if node.op == "random_unwrap":
-        return first[..., None] + np.arange(own.dims[-1]) if own.dims[-1] <= _MAX_WORDS else None
-    if node.op == "random_wrap":
-        return first[..., 0] if (first == first[..., :1] + np.arange(first.shape[-1])).all() else None
-    is_reshape = node.op in ("broadcast_in_dim", "reshape") and node.params.get("dimensions") is None
-    return first.reshape(own.dims) if is_reshape and first.size == own.size else None
+
+    def _derive_operation(self, cell: Cell, result: int, operands: list[KeyValue]) -> KeyValue | None:
+        node, array = cell.node, cell.node.types[result]
+        wired = {wire.position for wire in cell.wires}
+        literals = {i: literal_operand(cell, i) for i in range(len(node.operands)) if i not in wired}
+        if None in literals.values():
+            return None
+
+        operand_numbers = [operand.numbers for operand in operands]
+        operand_types = [type_of(wire) for wire in cell.wires]
+        numbers = None
+        has_all_elements = [n.shape for n in operand_numbers] == [t.shape for t in operand_types]
+        if operands and not literals and has_all_elements and array.size <= _MAX_ELEMENTS and not array.is_symbolic:
+            numbers = _moved(cell, result, operand_numbers)
+        if numbers is None:
+            inputs = *literals.items(), *(n.tobytes() for n in operand_numbers), *(t.text for t in operand_types)
+            numbers = self._numbers_for((node.op, repr(node.params), result, array.text, inputs), array)
+
+        varies_in = frozenset[Cell]().union(*(operand.varies_in for operand in operands))
+        is_from_flax = is_called_by(cell, "flax") or any(operand.is_from_flax for operand in operands)
+        return KeyValue(numbers, varies_in, is_from_flax)
+
+    def _derive_input(self, cell: Cell, operands: list[KeyValue]) -> KeyValue | None:
+        """Returns what an input of a loop, a branch or a `shard_map` is, given the value that is passed in."""
+        caller, array = cell.caller, cell.node.types[0]
+        if caller is None:
+            return None
+        if operands:
+            outer, outer_shape = operands[0], type_of(cell.wires[0]).shape
+        else:
+            literal = literal_passed_to(cell)
+            if literal is None:
+                return None
+            outer, outer_shape = KeyValue(self._numbers_for((literal, array.text), array)), array.shape
+
+        if cell.carried_from is not None:
+            return outer._replace(varies_in=outer.varies_in | {caller})
+        if outer_shape == array.shape:
+            return outer
+        if caller.node.op == "scan":
+            row = -1 if caller.node.params["reverse"] else 0
+            if outer.numbers.shape == outer_shape and outer_shape[0]:
+                numbers = outer.numbers[row, ...]
+            else:
+                numbers = self._numbers_for(("row", row, outer.numbers.tobytes(), array.text), array)
+            return outer._replace(numbers=numbers, varies_in=outer.varies_in | {caller})
+        if caller.node.op == "shard_map":
+            return outer._replace(numbers=self._numbers_for(cell, array))
+        return None
+
+
+def _moved(cell: Cell, result: int, operands: list[Numbers]) -> Numbers | None:
+    """Applies an operation that only moves elements to their numbers. Returns None for any other operation."""
+    params, array, first = cell.node.params, cell.node.types[result], operands[0]
+    match cell.node.op:
+        case "broadcast_in_dim" | "reshape" if params.get("dimensions") is None and first.size == array.size:
+            return first.reshape(array.dims)
+        case "concatenate":
+            return np.concatenate(operands, params["dimension"])
+        case "rev":
+            return np.flip(first, tuple(params["dimensions"]))
+        case "slice":
+            strides = params["strides"] or [1] * first.ndim
+            return np.asarray(first[tuple(map(slice, params["start_indices"], params["limit_indices"], strides))])
+        case "split":
+            return np.split(first, np.cumsum(params["sizes"]), params["axis"])[result]
+        case "squeeze":
+            return first.squeeze(tuple(params["dimensions"]))
+        case "stack":
+            return np.stack(operands, params["axis"])
+        case "transpose":
+            return first.transpose(params["permutation"])
+        case "unstack":
+            return np.asarray(first.take(result, params["axis"]))
+        case "random_unwrap" if array.dims[-1] <= _MAX_WORDS:
+            return first[..., None] + np.arange(array.dims[-1])
+        # Words make a known key only if they are all the words of that key, in order.
+        case "random_wrap" if (first == first[..., :1] + np.arange(first.shape[-1])).all():
+            return first[..., 0]
+    return None

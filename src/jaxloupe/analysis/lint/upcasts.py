@@ -6,9 +6,12 @@ call that converts also combines the result with a value that was wide already, 
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator
+from typing import NamedTuple
 
-from jaxloupe.analysis.lint.context import call_of, is_called_by_user
+from jaxloupe.analysis.lint.context import is_called_by_user, jax_call_of
+from jaxloupe.analysis.lint.mistake import Mistake
 from jaxloupe.core import traits
 from jaxloupe.core.array_type import NO_DATA, ArrayType
 from jaxloupe.core.cells import Cell, Cells
@@ -18,54 +21,104 @@ from jaxloupe.core.order import post_order
 _CONVERT = "convert_element_type"
 
 
-def upcasts(cells: Cells) -> Iterator[tuple[str, str]]:
+class PromotingOperand(NamedTuple):
+    """The operand that forces a promotion."""
+
+    array: ArrayType
+    name: str = ""
+    is_literal: bool = False
+
+    def __str__(self) -> str:
+        if self.is_literal:
+            return f"a scalar of dtype {self.array.dtype}"
+        return f"{self.name or 'a value'} of type {self.array}"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Upcast(Mistake):
+    rule = "upcast"
+    once_per_line = True
+
+    op: str
+    narrow: ArrayType
+    wide_dtype: str
+    other: PromotingOperand
+
+    def message(self) -> str:
+        return (
+            f"{self.narrow} is promoted to {self.wide_dtype} because {self.op} combines it with {self.other}. Cast that"
+            f" to {self.narrow.dtype}, or use a Python number for a scalar. If you mean it, say so with astype."
+        )
+
+
+def upcasts(cells: Cells) -> Iterator[Upcast]:
     # What was widened, on purpose or by a promotion that is reported, goes on to promote all that it meets.
     widened: set[Cell] = set()
     for cell in cells.all:
         if cell.origin.backward or not cell.wires:
             continue
-        if cell.count and not cell.bodies and (result := _float(cell)).bits:
-            operands = [_float(wire.cell, wire.result) for wire in cell.wires]
-            if cell.node.op == _CONVERT and operands[0].bits > result.bits:
+        bits = _float_type(cell).bits if cell.count and not cell.bodies else 0
+        if bits:
+            operands = [_float_type(wire.cell, wire.result) for wire in cell.wires]
+            if cell.node.op == _CONVERT and operands[0].bits > bits:
                 continue
-            if (widened or cell.node.op == "dot_general") and (message := _promotion(cell, widened)):
-                yield cell.origin.line_text, message
-            if any(0 < operand.bits < result.bits for operand in operands):
+            if widened or cell.node.op == "dot_general":
+                upcast = _upcast_in(cell, widened)
+                if upcast is not None:
+                    yield upcast
+            if any(0 < operand.bits < bits for operand in operands):
                 widened.add(cell)
-        if widened and any(wire.cell in widened and _float(wire.cell, wire.result).bits for wire in cell.wires):
+        if widened and any(wire.cell in widened and _float_type(wire.cell, wire.result).bits for wire in cell.wires):
             widened.add(cell)
 
 
-def _float(cell: Cell, result: int = 0) -> ArrayType:
-    return cell.node.types[result] if cell.node.types and cell.node.types[result].is_float else NO_DATA
+def _float_type(cell: Cell, result: int = 0) -> ArrayType:
+    """Returns the type of a result if it is a float, and otherwise a type of no bits."""
+    types = cell.node.types
+    return types[result] if types and types[result].is_float else NO_DATA
 
 
-def _promotion(cell: Cell, widened: set[Cell]) -> str | None:
-    result = _float(cell)
-    if len(cell.node.operands) < 2 or (cell.node.op == "add" and not result.dims):
-        return None  # A total is best kept wide.
-    narrow: list[ArrayType] = []
-    wide = [f"a scalar of dtype {dtype}" for dtype in _scalar_dtypes(cell) if dtype == result.dtype]
-    for wire in cell.wires:
-        given = _float(wire.cell, wire.result)
-        if 0 < given.bits < result.bits:
-            narrow.append(given)  # A product takes mixed operands as they are.
-        elif given.bits and wire.cell not in widened:
-            wide.append(f"{wire.cell.node.name or 'a value'} of type {wire.cell.node.types[wire.result]}")
-        elif given.bits and (before := _converted_for(cell, wire.cell)):
-            narrow.append(before)
-    wide += [f"a value of dtype {shape.dtype}" for shape in narrow if shape.dtype != narrow[0].dtype]
-    if not (narrow and wide and (is_called_by_user(cell) or cell.node.op == "dot_general") and _stays_wide(cell)):
+def _upcast_in(cell: Cell, widened: set[Cell]) -> Upcast | None:
+    node, result = cell.node, _float_type(cell)
+    is_total = node.op == "add" and result.is_scalar  # A total is best kept wide.
+    if len(node.operands) < 2 or is_total:
         return None
-    return (
-        f"{narrow[0]} is promoted to {result.dtype} because"
-        f" {cell.node.op} combines it with {wide[0]}. Cast that to {narrow[0].dtype}, or use a Python number for a"
-        " scalar. If you mean it, say so with astype."
+
+    narrow: list[ArrayType] = []
+    others: list[PromotingOperand] = []
+    if result.dtype in _literal_dtypes(cell):
+        others.append(PromotingOperand(ArrayType(result.dtype), is_literal=True))
+    for wire in cell.wires:
+        operand = _float_type(wire.cell, wire.result)
+        if not operand.bits:
+            continue
+        if operand.bits < result.bits:
+            narrow.append(operand)  # A product takes mixed operands as they are.
+        elif wire.cell not in widened:
+            others.append(PromotingOperand(operand, wire.cell.node.name))
+        else:
+            original = _type_before_promotion(wire.cell, cell)
+            if original is not None:
+                narrow.append(original)
+    # Two narrow types, such as bf16 and f16, promote each other.
+    others += [PromotingOperand(array) for array in narrow if array.dtype != narrow[0].dtype]
+
+    if not narrow or not others:
+        return None
+    if not (is_called_by_user(cell) or node.op == "dot_general") or not _stays_wide(cell):
+        return None
+    return Upcast(
+        line=cell.origin.line_text,
+        cells=(cell,),
+        op=node.op,
+        narrow=narrow[0],
+        wide_dtype=result.dtype,
+        other=others[0],
     )
 
 
-def _scalar_dtypes(cell: Cell) -> Iterator[str]:
-    """Of the literals among its operands, which a call may have passed in."""
+def _literal_dtypes(cell: Cell) -> Iterator[str]:
+    """Yields the dtypes of the literals among a cell's operands, which a call may have passed in."""
     wired = {wire.position for wire in cell.wires}
     for position, operand in enumerate(cell.node.operands):
         if isinstance(operand, Scalar):
@@ -74,17 +127,24 @@ def _scalar_dtypes(cell: Cell) -> Iterator[str]:
             yield cell.caller.node.bodies[0].region.type_of(operand)[0].dtype
 
 
-def _converted_for(cell: Cell, operand: Cell) -> ArrayType | None:
-    """The narrow value that `cell`'s own call made this operand from."""
+def _type_before_promotion(operand: Cell, user: Cell) -> ArrayType | None:
+    """Returns the narrow type that an operand had, if the same call into JAX both widened it and uses it."""
     while operand.node.op in traits.RESHAPES and operand.wires:
         operand = operand.wires[0].cell
-    before = next((_float(wire.cell, wire.result) for wire in operand.wires), NO_DATA)
-    if operand.node.op != _CONVERT or before.weak:
+    if operand.node.op != _CONVERT or not operand.wires or jax_call_of(operand) != jax_call_of(user):
         return None
-    return before if 0 < before.bits < _float(operand).bits and call_of(operand) == call_of(cell) else None
+    before = _float_type(operand.wires[0].cell, operand.wires[0].result)
+    return before if 0 < before.bits < _float_type(operand).bits and not before.weak else None
 
 
 def _stays_wide(start: Cell) -> bool:
-    call, bits = call_of(start), _float(start).bits
-    wide = post_order([start], lambda own: [u for u in own.users if call_of(u) == call and _float(u).bits >= bits])
-    return any(not cell.users or any(call_of(user) != call for user in cell.users) for cell in wide)
+    """Returns whether a wide value leaves the call into JAX that made it. An accumulation is narrowed again first."""
+    call, bits = jax_call_of(start), _float_type(start).bits
+
+    def wide_users_in_call(cell: Cell) -> list[Cell]:
+        return [user for user in cell.users if jax_call_of(user) == call and _float_type(user).bits >= bits]
+
+    for cell in post_order([start], wide_users_in_call):
+        if not cell.users or any(jax_call_of(user) != call for user in cell.users):
+            return True
+    return False

@@ -1,0 +1,75 @@
+"""What becomes of the keys that a split makes.
+
+Splitting one key in the same way twice gives the same keys twice. That is harmless if each split is there for another
+of them, as in `split(key, 5)[i]`, so a repeated split is judged by the keys that are taken from it.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from jaxloupe.analysis.lint.key_values import SPLIT, KeyValue, KeyValues
+from jaxloupe.core.cells import Cell, Source
+
+_MAX_FURTHER_SPLITS = 3
+"""A chain of `key, subkey = split(key)` would otherwise be followed to its end from each of its links."""
+
+
+class TakenKey(NamedTuple):
+    """A key that comes from a split, where it is drawn from, returned, or can be followed no further."""
+
+    value: KeyValue
+    reader: Cell
+
+
+class Splits:
+    """Follows the results of splits through indexing, `fold_in` and further splits."""
+
+    def __init__(self, cells: list[Cell], values: KeyValues) -> None:
+        self._cells, self._values = cells, values
+        self._takers: dict[bytes, dict[int, Cell]] = {}
+        """For each set of equal splits, the first of them that takes each key."""
+
+    @functools.cached_property
+    def _readers(self) -> dict[Source, list[tuple[Cell, int | None]]]:
+        readers: dict[Source, list[tuple[Cell, int | None]]] = {}
+        for cell in self._cells:
+            if not cell.origin.backward:
+                for wire in cell.wires:
+                    readers.setdefault(wire.source, []).append((cell, wire.position))
+        return readers
+
+    def are_equal(self, first: Cell, second: Cell) -> bool:
+        """Returns whether two cells are splits that give the same keys."""
+        return first.node.op == second.node.op == SPLIT and self._identity(first) == self._identity(second)
+
+    def earlier_taker(self, split: Cell, previous: Cell) -> Cell | None:
+        """Returns an earlier equal split from which the same key is taken. Each repeat must be asked about in turn."""
+        identity = self._identity(split)
+        if identity not in self._takers:
+            self._takers[identity] = dict.fromkeys(self._taken_numbers(previous), previous)
+        takers = self._takers[identity]
+        first_takers = [takers.setdefault(number, split) for number in self._taken_numbers(split)]
+        return next((taker for taker in first_takers if taker is not split), None)
+
+    def taken_keys(self, split: Cell) -> Iterator[TakenKey]:
+        pending, seen = [(Source(split, 0), 0)], set[Source]()
+        while pending:
+            source, further_splits = pending.pop()
+            for reader, position in self._readers.get(source, ()):
+                depth = further_splits + 1 if reader.node.op == SPLIT else further_splits
+                results = self._values.results_made_from(reader, position)
+                if not results or depth > _MAX_FURTHER_SPLITS:
+                    yield TakenKey(self._values.of(source), reader)
+                    continue
+                pending += [(result, depth) for result in results if result not in seen]
+                seen.update(results)
+
+    def _taken_numbers(self, split: Cell) -> Iterator[int]:
+        for taken in self.taken_keys(split):
+            yield from taken.value.numbers.ravel().tolist()
+
+    def _identity(self, split: Cell) -> bytes:
+        return self._values.of(Source(split, 0)).numbers.tobytes()
