@@ -32,8 +32,8 @@ def rows_of(values, suffix="", backward=False, **options):
 def truth():
     """Each dense layer's output as Linen captures it, and the gradient of something that is added to that."""
     params, call, _ = network("linen")
-    found = LinenNet("unrolled").apply(params, X, capture_intermediates=True)[1]["intermediates"]
-    outputs = [found[f"blocks_{i}"]["dense"]["__call__"][0] for i in range(DEPTH)]
+    captured = LinenNet("unrolled").apply(params, X, capture_intermediates=True)[1]["intermediates"]
+    outputs = [captured[f"blocks_{i}"]["dense"]["__call__"][0] for i in range(DEPTH)]
 
     def loss(nudges):
         def nudged(method, args, kwargs, context):
@@ -43,7 +43,7 @@ def truth():
         with linen.intercept_methods(nudged):
             return loss_of(call)(params, X)
 
-    return jax.device_get((outputs, jax.grad(loss)([jnp.zeros_like(own) for own in outputs])))
+    return jax.device_get((outputs, jax.grad(loss)([jnp.zeros_like(output) for output in outputs])))
 
 
 def spread(call):
@@ -216,8 +216,42 @@ def test_lines_of_a_scanned_simulator():
 
     values = jl.probe(lambda forces: jax.lax.scan(trip, X[0], forces, reverse=True)[0], by="line")(X)[1]
     assert [(row.iterations, row.rms) for row in rows_of(values, line_with(trip, "tanh"))] == [
-        ((i,), rms(X[0] + jnp.tanh(X[3 - i :]).sum(0))) for i in range(4)
+        ((i,), rms(X[0] + jnp.tanh(X[i:]).sum(0))) for i in (3, 2, 1, 0)
     ]
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_rows_and_kept_values_of_a_scan_are_numbered_as_xs_is(reverse):
+    def outputs(layer, xs, nudges):
+        def trip(carry, slices):
+            output = layer(carry + slices[0]) + slices[1]
+            return jnp.tanh(output), output
+
+        return jax.lax.scan(trip, X[0], (xs, nudges), reverse=reverse)
+
+    gradient = jax.grad(lambda layer, xs, nudges: outputs(layer, xs, nudges)[0].sum(), 2)
+    args = LAYER, X / 9, jnp.zeros_like(X)
+    values = jl.probe(gradient, keep="layer")(*args)[1]
+    forward, backward = outputs(*args)[1], gradient(*args)
+    np.testing.assert_allclose(values["layer"], forward, rtol=1e-5)
+    order = [3, 2, 1, 0] if reverse else [0, 1, 2, 3]
+    expected = [((i,), rms(forward[i])) for i in order] + [((i,), rms(backward[i])) for i in order[::-1]]
+    assert [(row.iterations, row.rms) for row in values.table()] == expected
+
+
+@pytest.mark.parametrize(("reverse", "forward", "backward"), [(False, "on", "down"), (True, "down", "on")])
+def test_the_first_bad_trip_of_a_long_scan_is_an_index_into_xs(reverse, forward, backward):
+    def loss(layer, xs, weights):
+        def trip(carry, slices):
+            output = layer(carry / 2 + slices[0])
+            return output, output.sum() * slices[1]
+
+        return jax.lax.scan(trip, X[0], (xs, weights), reverse=reverse)[1].sum()
+
+    probed, fine = jl.probe(jax.grad(loss)), jnp.ones(200)
+    spoiled = fine.at[30].set(jnp.nan)
+    assert f"from trip 30 {forward}." in " ".join(str(probed(LAYER, spoiled, fine)[1]).split())
+    assert f"from trip 30 {backward}." in " ".join(str(probed(LAYER, fine, spoiled)[1]).split())
 
 
 def test_it_is_a_transformation_like_any_other():
@@ -247,7 +281,7 @@ def test_steps_stack_and_the_first_unhealthy_row_is_marked(tmp_path):
     model, call, _ = network("equinox")
     probed = jl.probe(jax.grad(loss_of(call)))
     broken = eqx.tree_at(lambda model: model.blocks[1].dense.kernel, model, replace_fn=lambda kernel: kernel * 1e6)
-    steps = [probed(own, X)[1] for own in (model, broken)]
+    steps = [probed(net, X)[1] for net in (model, broken)]
     assert "unhealthy" not in str(steps[0].table())
     stack = jl.tree_stack(steps)
     assert [row.iterations for row in rows_of(stack, "head")] == [(0,), (1,)]
@@ -284,7 +318,7 @@ EDGES = [
 @given(st.lists(st.floats(width=32, allow_subnormal=False) | st.sampled_from(EDGES), min_size=12, max_size=12))
 def test_statistics_are_numpys(numbers):
     for array in (np.array(numbers, np.float32), np.resize(np.array(EDGES, np.float32), 60)):
-        vector = statistics.finished(np.asarray(statistics.statistics_of(array)), np)
+        vector = statistics.decoded(np.asarray(statistics.statistics_of(array)), np)
         finite = array[np.isfinite(array)]
         assert vector[statistics.NONFINITE] == array.size - finite.size
         if finite.size:
@@ -404,7 +438,7 @@ def test_a_note_names_rows_that_count_values_which_vmap_discards(control, flags)
 def test_the_rms_of_a_long_array_does_not_drift(size):
     array = np.full(size, 0.1, np.float32)
     array[-1] = np.nan
-    vector = statistics.finished(np.asarray(statistics.statistics_of(array)), np)
+    vector = statistics.decoded(np.asarray(statistics.statistics_of(array)), np)
     assert (vector[statistics.FINITE], vector[statistics.NONFINITE]) == (size - 1, 1)
     assert vector[statistics.RMS] == pytest.approx(0.1, rel=5e-4)
 

@@ -1,4 +1,8 @@
-"""Marking what each module returns, and what each line computes, while a function is traced."""
+"""Marking what each module returns, and what each line computes, while a function is traced.
+
+A marked array passes through an operation that does nothing, and that has a `ReturnMark` or a `LineMark` as a
+parameter. So the array and its gradient can be found in the Jaxpr after any transformation.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +12,7 @@ import itertools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
@@ -30,21 +34,27 @@ T = TypeVar("T")
 
 @dataclasses.dataclass(frozen=True)
 class Hole:
-    """In a module's result, the place of a marked array."""
+    """Stands for the array of this number, in the outline of a result."""
 
     number: int
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class ReturnMark:
-    """On one of the arrays that one call of a module returns."""
+class ModuleCall:
+    result: Any
+    """What the call returns, with a `Hole` for each array."""
 
-    result: tuple[Any]
-    """The whole of what the call returns, with a `Hole` for each. The marks of one call share the tuple."""
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ReturnMark:
+    """The mark on one of the arrays that one call of a module returns."""
+
+    call: ModuleCall
     number: int
 
     def __reduce__(self) -> Any:
-        return int, (self.number,)  # For a fingerprint.
+        # `probe` caches its compiled programs by a digest of the Jaxpr, which must leave out the user's objects.
+        return int, (self.number,)
 
 
 @dataclasses.dataclass(eq=False)
@@ -55,171 +65,214 @@ class Visit:
     result: Any = None
     """What the call returns, with a `Hole` for each array."""
     marks: Sequence[LineMark | None] = ()
-    """Those of the arrays. One that no line of the user's computed has none."""
+    """The mark of each of those arrays, or None if no line of the user's computed it."""
 
 
 @dataclasses.dataclass(eq=False)
 class LineMark:
-    """On an array that a line of the user's got from JAX."""
+    """The mark on an array that a line of the user's got from JAX."""
 
     line: Visit
     leaves_line: bool | None = None
-    """None until something reads it."""
+    """Whether another line reads the array, or a function returns it. It is None until something reads it."""
     returned_from: list[Visit] = dataclasses.field(default_factory=list)
-    """Innermost first."""
+    """The calls that return the array, innermost first."""
 
     def __reduce__(self) -> Any:
-        return str, (str(self.line.frame),)
+        return str, (str(self.line.frame),)  # For the same reason as `ReturnMark`'s.
 
 
 class ModuleMarker(Recorder):
+    """A recorder that marks the arrays which each module returns."""
+
     cache_key = "marking modules"
 
     def module_tag(self, module: object) -> ModuleTag | None:
-        """A layer without arrays, such as a dropout, has an output all the same."""
+        # A layer without arrays, such as a dropout, has an output all the same, so it is named by its class.
         name = type(module).__name__
         unnamed = ModuleRef(None, (), name, (), name, self.seen())
         return super().module_tag(module) or ModuleTag(unnamed, (type(module), (), ()))
 
     def returned(self, result: Any) -> Any:
-        outline, arrays = _outlined(result)
-        call, numbers = (outline,), itertools.count()
+        outline, arrays = _split_result(result)
         if not arrays:
             return result
-        return _mapped(lambda x: markers.marked(x, ReturnMark(call, next(numbers))) if _is_traced(x) else x, result)
+        call, numbers = ModuleCall(outline), itertools.count()
+
+        def mark(leaf: Any) -> Any:
+            return markers.marked(leaf, ReturnMark(call, next(numbers))) if _is_traced_array(leaf) else leaf
+
+        return _map_in_order(mark, result)
 
 
-def _is_traced(leaf: object) -> bool:
+def _is_traced_array(leaf: object) -> bool:
     return isinstance(leaf, jax.core.Tracer) and isinstance(jax.typeof(leaf), jax.core.ShapedArray)
 
 
-def _outlined(result: Any) -> tuple[Any, list[Any]]:
+def _split_result(result: Any) -> tuple[Any, list[Any]]:
+    """Returns the result with a `Hole` for each traced array, and those arrays."""
     arrays: list[Any] = []
 
-    def hole(leaf: Any) -> Any:
-        if not _is_traced(leaf):
-            return None if _is_no_output(leaf) else leaf
+    def to_hole(leaf: Any) -> Any:
+        if not _is_traced_array(leaf):
+            return None if _is_left_out(leaf) else leaf
         arrays.append(leaf)
         return Hole(len(arrays) - 1)
 
-    return _mapped(hole, result), arrays
+    return _map_in_order(to_hole, result), arrays
 
 
-def _is_no_output(node: object) -> bool:
+def _is_left_out(node: object) -> bool:
+    """Returns whether this is a layer, a state or a tracer. An outline outlives the trace, so it must hold none."""
     is_layer = frameworks.is_layer(node) and callable(node)
     return is_layer or isinstance(node, (eqx.nn.State, jax.core.Tracer, *nnx.module_types(), *nnx.variable_types()))
 
 
-def _mapped(fun: Callable[[Any], Any], tree: Any) -> Any:
-    """`jax.tree.map` would sort the keys of a dict, which the code that gets it may notice."""
+def _map_in_order(fun: Callable[[Any], Any], tree: Any) -> Any:
+    """Works like `jax.tree.map`, but keeps the order of a dict's keys, which the code that gets it may notice."""
     if type(tree) is dict:
-        return {key: _mapped(fun, value) for key, value in tree.items()}
-    return fun(tree) if _is_no_output(tree) or is_leaf(tree) else with_children(tree, lambda child: _mapped(fun, child))
+        return {key: _map_in_order(fun, value) for key, value in tree.items()}
+    if _is_left_out(tree) or is_leaf(tree):
+        return fun(tree)
+    return with_children(tree, lambda child: _map_in_order(fun, child))
+
+
+class _UserFrame(NamedTuple):
+    frame: FrameType
+    callee: FrameType
+    location: Frame
+
+
+class _LastVisit(NamedTuple):
+    """Where a frame was when it last called into JAX."""
+
+    visit: Visit
+    instruction: int
+    callee: FrameType
 
 
 class LineMarker(ModuleMarker):
-    """Marks lines as well as modules."""
+    """A recorder that also marks the result of every operation that the user's code asks for."""
 
     cache_key = "marking lines"
 
     def __init__(self, packages: frozenset[str]) -> None:
         super().__init__()
         self._packages = packages
-        # Entries keep their frames and tracers alive, so that no id is used twice.
+        # The entries keep their frames and tracers alive, so that no id is used twice.
         self._calls: dict[FrameType, Visit] = {}
-        self._lines: dict[FrameType, tuple[Visit, int, FrameType]] = {}
+        self._last_visits: dict[FrameType, _LastVisit] = {}
         self._marks: dict[int, tuple[object, LineMark]] = {}
 
     def around(self, trace: Callable[[], T]) -> T:
         # Only Python's profiling hook tells what a function returns.
-        before: Any = sys.getprofile()
+        profiler: Any = sys.getprofile()
         try:
-            sys.setprofile(self._on_event)
+            sys.setprofile(self._on_profile_event)
             return _patches.around(trace)
         finally:
-            sys.setprofile(before if callable(before) else None)
-            getattr(before, "enable", lambda: None)()  # That of cProfile cannot be set.
-            self._calls, self._lines, self._marks = {}, {}, {}
+            sys.setprofile(profiler if callable(profiler) else None)
+            if hasattr(profiler, "enable"):
+                profiler.enable()  # That of cProfile cannot be passed to `setprofile`.
+            self._calls, self._last_visits, self._marks = {}, {}, {}
 
-    def _on_event(self, frame: FrameType, event: str, result: Any) -> None:
-        if event == "return" and (call := self._calls.get(frame)):
-            with contextlib.suppress(TypeError, ValueError), recorded_by(None):  # Not every result is a pytree.
-                call.result, arrays = _outlined(result)
-                call.marks = list(map(self._mark_of, arrays))
-            for mark in filter(None, dict.fromkeys(call.marks)):
+    def _on_profile_event(self, frame: FrameType, event: str, result: Any) -> None:
+        if event != "return" or frame not in self._calls:
+            return
+        call = self._calls[frame]
+        with contextlib.suppress(TypeError, ValueError), recorded_by(None):  # Not every result is a pytree.
+            call.result, arrays = _split_result(result)
+            call.marks = [self._mark_of(array) for array in arrays]
+        for mark in dict.fromkeys(call.marks):
+            if mark is not None:
                 mark.leaves_line = True
                 mark.returned_from.append(call)
 
-    def bound(self, operands: Sequence[Any], bind: Callable[[], Any], frame: FrameType) -> Any:
-        users = [] if "transpose" in stacks.differentiations(stacks.name_stack()) else list(self._user_frames(frame))
-        if not users:
+    def bind_and_mark(self, operands: Sequence[Any], bind: Callable[[], Any], frame: FrameType) -> Any:
+        """Calls `bind`, which binds a primitive to the operands, and marks its results with the user's line."""
+        is_backward = "transpose" in stacks.differentiations(stacks.name_stack())
+        user_frames = [] if is_backward else self._user_frames(frame)
+        if not user_frames:
             return bind()
-        line = self._visit_of(*users[0])
-        for own, _, place in users:
-            if own not in self._calls and _is_def(place):
-                self._calls[own] = Visit(place)
-        for mark in filter(None, map(self._mark_of, operands)):
-            mark.leaves_line = mark.leaves_line or line is not mark.line
+        line = self._visit_of_line(user_frames[0])
+        for user_frame, _, location in user_frames:
+            if user_frame not in self._calls and not _is_comprehension(location):
+                self._calls[user_frame] = Visit(location)
+        for mark in map(self._mark_of, operands):
+            if mark is not None:
+                mark.leaves_line = mark.leaves_line or line is not mark.line
+
         result = bind()
-        if getattr(result, "shape", None) == () and not any(isinstance(own, jax.core.Tracer) for own in operands):
-            return result  # A plain number, such as the 1 that a gradient starts from.
+        is_scalar = getattr(result, "shape", None) == ()
+        if is_scalar and not any(isinstance(operand, jax.core.Tracer) for operand in operands):
+            return result  # It is a plain number, such as the 1 that a gradient starts from.
         if isinstance(result, list | tuple):
             return type(result)(self._marked(value, line) for value in result)
         return self._marked(result, line)
 
-    def _marked(self, value: Any, line: Visit) -> Any:
-        if not _is_traced(value) or jax.dtypes.issubdtype(value.dtype, jax.dtypes.extended):
-            return value
-        mark = LineMark(line)
-        return self._known_as(mark, markers.marked(value, mark))
-
-    def _known_as(self, mark: LineMark, value: Any) -> Any:
-        self._marks[id(stacks.primal_of(value))] = stacks.primal_of(value), mark
-        return value
-
-    def _mark_of(self, value: Any) -> LineMark | None:
-        return self._marks.get(id(stacks.primal_of(value)), (None, None))[1]
-
     def returned(self, result: Any) -> Any:
         marked = super().returned(result)
-        for before, after in zip(_outlined(result)[1], _outlined(marked)[1], strict=True):
-            if mark := self._mark_of(before):
-                self._known_as(mark, after)
+        # The module's marker gives new tracers, which inherit the marks of their lines.
+        for before, after in zip(_split_result(result)[1], _split_result(marked)[1], strict=True):
+            mark = self._mark_of(before)
+            if mark is not None:
+                self._remember(after, mark)
         return marked
 
-    def _user_frames(self, frame: FrameType) -> Iterator[tuple[FrameType, FrameType, Frame]]:
-        """Innermost first, each with its callee. None if JAX binds this for its own purposes, or in a Pallas kernel."""
-        found, callee = [], frame
-        while (frame := callee.f_back) is not None and frame.f_code.co_name != ENTRY_FUNCTION:  # type: ignore[assignment]
+    def _marked(self, value: Any, line: Visit) -> Any:
+        if not _is_traced_array(value) or jax.dtypes.issubdtype(value.dtype, jax.dtypes.extended):
+            return value
+        mark = LineMark(line)
+        marked = markers.marked(value, mark)
+        self._remember(marked, mark)
+        return marked
+
+    def _remember(self, value: Any, mark: LineMark) -> None:
+        primal = stacks.primal_of(value)
+        self._marks[id(primal)] = primal, mark
+
+    def _mark_of(self, value: Any) -> LineMark | None:
+        _, mark = self._marks.get(id(stacks.primal_of(value)), (None, None))
+        return mark
+
+    def _user_frames(self, bind_frame: FrameType) -> list[_UserFrame]:
+        """Returns the user's frames that led to this `bind` within the current body, innermost first.
+
+        There are none if JAX binds the primitive for its own purposes, or in a Pallas kernel.
+        """
+        user_frames: list[_UserFrame] = []
+        callee, frame = bind_frame, bind_frame.f_back
+        while frame is not None and frame.f_code.co_name != ENTRY_FUNCTION:
             code = frame.f_code
             if code is _marking_bind.__code__ or stacks.starts_a_body(code):
-                if _is_in_pallas(frame):
-                    return iter(())
-                break
+                return [] if _is_in_pallas(frame) else user_frames
             if not is_hidden(code.co_filename):
-                place = frame_at(
-                    code.co_filename, stacks.line_number(code, frame.f_lasti), code.co_qualname, self._packages
-                )
-                found += [(frame, callee, place)] if place.is_user else []
-            callee = frame
-        return iter(found)
+                line_number = stacks.line_number(code, frame.f_lasti)
+                location = frame_at(code.co_filename, line_number, code.co_qualname, self._packages)
+                if location.is_user:
+                    user_frames.append(_UserFrame(frame, callee, location))
+            callee, frame = frame, frame.f_back
+        return user_frames
 
-    def _visit_of(self, frame: FrameType, callee: FrameType, place: Frame) -> Visit:
-        """A loop comes back to a line: to an earlier instruction, or to the same one for another call."""
-        visit, offset, last_callee = self._lines.get(frame, (None, -1, None))
-        is_back = frame.f_lasti < offset or (frame.f_lasti == offset and callee is not last_callee)
-        if visit is None or visit.frame != place or is_back:
-            visit = Visit(place)
-        self._lines[frame] = visit, frame.f_lasti, callee
+    def _visit_of_line(self, user_frame: _UserFrame) -> Visit:
+        frame, callee, location = user_frame
+        last = self._last_visits.get(frame)
+        if last is None or last.visit.frame != location:
+            visit = Visit(location)
+        elif frame.f_lasti < last.instruction or (frame.f_lasti == last.instruction and callee is not last.callee):
+            visit = Visit(location)  # A Python loop has come back to the line.
+        else:
+            visit = last.visit
+        self._last_visits[frame] = _LastVisit(visit, frame.f_lasti, callee)
         return visit
 
 
-def _is_def(place: Frame) -> bool:
-    return not place.function.endswith(("comp>", "<genexpr>"))
+def _is_comprehension(location: Frame) -> bool:
+    return location.function.endswith(("comp>", "<genexpr>"))
 
 
 def _is_in_pallas(frame: FrameType) -> bool:
-    files = (own.f_code.co_filename for own in frames_from(frame))
+    files = (outer.f_code.co_filename for outer in frames_from(frame))
     return any("pallas" in file for file in itertools.takewhile(is_hidden, files))
 
 
@@ -230,7 +283,7 @@ def _marking_bind(primitive: Primitive, *operands: Any, **params: Any) -> Any:
     recorder = current_recorder()
     if not isinstance(recorder, LineMarker) or primitive.name == traits.PROBE:
         return _bind(primitive, *operands, **params)
-    return recorder.bound(operands, lambda: _bind(primitive, *operands, **params), sys._getframe())
+    return recorder.bind_and_mark(operands, lambda: _bind(primitive, *operands, **params), sys._getframe())
 
 
 def _missing_patches() -> Iterator[Patch]:

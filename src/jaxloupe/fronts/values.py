@@ -1,4 +1,4 @@
-"""`Values`."""
+"""What `probe` returns beside the result: a table, the kept outputs, a picture and a plot."""
 
 from __future__ import annotations
 
@@ -15,9 +15,18 @@ import numpy as np
 
 from jaxloupe.analysis.values import statistics
 from jaxloupe.analysis.values.keeping import Kept
-from jaxloupe.analysis.values.rows import Measured, ValueRow, dtype_name, measurements, own_dtype, value_table
+from jaxloupe.analysis.values.packing import unpacked
+from jaxloupe.analysis.values.rows import (
+    Iterations,
+    Measured,
+    ValueRow,
+    checked_dtype_name,
+    float_dtype_of,
+    measurements,
+    value_table,
+)
 from jaxloupe.analysis.values.taps import Tap
-from jaxloupe.analysis.values.watcher import Readings, unpacked
+from jaxloupe.analysis.values.watcher import Readings
 from jaxloupe.capture.capture import Capture
 from jaxloupe.core.cells import Address, Cell, cells_of
 from jaxloupe.core.graph import Region
@@ -58,11 +67,11 @@ class Values:
     In a notebook it shows as a plot of each row's range against the limits of its dtype.
     """
 
-    def __init__(self, wiring: Wiring, seen: Readings) -> None:
-        self._wiring, self._seen = wiring, seen
+    def __init__(self, wiring: Wiring, readings: Readings) -> None:
+        self._wiring, self._readings = wiring, readings
 
     def tree_flatten(self) -> tuple[Sequence[Any], Wiring]:
-        return self._seen, self._wiring
+        return self._readings, self._wiring
 
     @classmethod
     def tree_unflatten(cls, wiring: Wiring, children: Sequence[Any]) -> Values:
@@ -70,91 +79,106 @@ class Values:
 
     @functools.cached_property
     def _measured(self) -> list[Measured]:
-        if any(isinstance(leaf, jax.core.Tracer) for leaf in self._seen.vectors.values()):
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in self._readings.vectors.values()):
             raise TypeError(
                 "These Values are being traced. Return them from the jitted function, and read them outside."
             )
-        return measurements(self._wiring.taps, unpacked(jax.device_get(self._seen.vectors)))
+        return measurements(self._wiring.taps, unpacked(jax.device_get(self._readings.vectors)))
 
     def table(self, dtype: Any = None) -> Table[ValueRow]:
-        """One row for each array, in the order of execution. The printed table marks the first that looks unhealthy.
+        """Returns a row for each array, in the order of execution. The first that looks unhealthy is marked.
 
         Rows have a `name`, whether they are of the gradient (`backward`), the `iterations` of the loops around them,
-        a `type`, the `min`, `max` and `rms` of their finite elements, and the number that are `nonfinite`. The steps
-        of a stacked `Values` count as the outermost loop.
+        a `type`, the `min`, `max` and `rms` of their finite elements, and the number that are `nonfinite`. The
+        iteration of a scan is the index into `xs`. The steps of a stacked `Values` count as the outermost loop.
 
         Args:
             dtype: Such as `"float16"` or `"float8_e4m3fn"`. Rows then have the shares of their elements that would
                 become zero (`underflow`) and exceed the largest number (`overflow`) in that type, and otherwise None.
         """
-        return value_table(self._measured, None if dtype is None else dtype_name(dtype), self._wiring.notes)
+        dtype_name = None if dtype is None else checked_dtype_name(dtype)
+        return value_table(self._measured, dtype_name, self._wiring.notes)
 
     def __getitem__(self, name: str | Callable[..., Any]) -> Any:
-        """The output of a layer that `keep=` named.
+        """Returns the output of a layer that `keep=` named.
 
         A scan, a `vmap` or the devices of a `shard_map` around it each add a leading axis. A layer that is called
         several times gives a list, and a name that fits several layers gives a dict by their paths. If a `cond`
         skipped it in some trips or steps, those are masked.
         """
         wanted = focus_name(name) or ""
-        exact = [kept for kept in self._wiring.kept if kept.name == wanted]
-        fitting = exact or [kept for kept in self._wiring.kept if any(is_named(s, wanted) for s in kept.steps)]
-        if not (found := grouped(fitting, lambda kept: kept.name)):
-            close = difflib.get_close_matches(wanted, list({kept.name: 0 for kept in self._wiring.kept}), cutoff=0.55)
-            advice = f" Did you mean {' or '.join(map(repr, close))}?" if close else ""
-            raise KeyError(f"{wanted!r} was not kept.{advice} To keep a layer, name it in `probe(fun, keep=...)`.")
-        taken = {
-            path: [own.filled(self._seen.arrays, self._seen.ran) for own in calls if own.has_run(self._seen.ran)]
-            for path, calls in found.items()
-        }
-        outputs = {path: calls[0] if len(calls) == 1 else calls for path, calls in taken.items() if calls}
+        calls_by_path = grouped(self._kept_as(wanted), lambda kept: kept.name)
+        outputs = {}
+        for path, calls in calls_by_path.items():
+            _, arrays, ran = self._readings
+            results = [call.filled(arrays, ran) for call in calls if call.has_run(ran)]
+            if results:
+                outputs[path] = results[0] if len(results) == 1 else results
         if not outputs:
             raise KeyError(f"{wanted!r} is in a branch that this call did not take.")
-        return outputs if len(found) > 1 else outputs.popitem()[1]
+        return outputs if len(calls_by_path) > 1 else outputs.popitem()[1]
+
+    def _kept_as(self, name: str) -> list[Kept]:
+        all_kept = self._wiring.kept
+        matches = [kept for kept in all_kept if kept.name == name]
+        if not matches:
+            matches = [kept for kept in all_kept if any(is_named(step, name) for step in kept.steps)]
+        if not matches:
+            close = difflib.get_close_matches(name, {kept.name for kept in all_kept}, cutoff=0.55)
+            advice = f" Did you mean {' or '.join(map(repr, close))}?" if close else ""
+            raise KeyError(f"{name!r} was not kept.{advice} To keep a layer, name it in `probe(fun, keep=...)`.")
+        return matches
 
     def draw(self, *, max_nodes: int = DEFAULT_BUDGET, focus: str | Callable[..., Any] | None = None) -> Picture:
-        """The picture of `Program.draw`, with each box shaded by the largest RMS of the table in it.
+        """Returns the picture of `Program.draw`, with each box shaded by the largest RMS of the table in it.
 
         In the backward pass that is the RMS of the gradient that comes in.
         """
-        budget, cells = checked_budget(max_nodes), cells_of(self._wiring.graph())
-        by_address, sizes = {cell.address: cell for cell in cells.all if cell.count}, dict[Cell, float]()
+        budget, graph = checked_budget(max_nodes), self._wiring.graph()
+        cells = cells_of(graph)
+        cell_at = {cell.address: cell for cell in cells.all if cell.count}
+        largest_rms: dict[Cell, float] = {}
         for taps, _, vector in self._measured:
-            size = math.inf if vector[statistics.NONFINITE] else vector[statistics.RMS]
-            for cell in filter(None, (by_address.get(self._wiring.makers[tap.place]) for tap in taps)):
-                sizes[cell] = max(sizes.get(cell, 0), size)
-        folder = Folder(cells, focus_name(focus), ByRms(sizes))
-        measure = Measure("RMS", "rms", {cell: float(size) for cell, size in sizes.items()})
-        graph, capture = self._wiring.graph(), self._wiring.capture
-        answers = functools.partial(answers_of_values, graph, capture, jax.default_backend(), measure)
+            rms = math.inf if vector[statistics.NONFINITE] else float(vector[statistics.RMS])
+            for tap in taps:
+                cell = cell_at.get(self._wiring.makers[tap.place])
+                if cell is not None:
+                    largest_rms[cell] = max(largest_rms.get(cell, 0.0), rms)
+        folder = Folder(cells, focus_name(focus), ByRms(largest_rms))
+        measure = Measure("RMS", "rms", largest_rms)
+        answers = functools.partial(answers_of_values, graph, self._wiring.capture, jax.default_backend(), measure)
         return Picture(fitted_page(folder, budget), folder.title, answers)
 
     def _plot(self) -> str:
-        """The steps of a stack are taken together, and so are the trips of loops if there are too many rows."""
-        has_room, rows = len(self._measured) <= _MAX_PLOTTED, dict[object, list[Measured]]()
-        for measured in self._measured:
-            trips = measured.iterations[len(measured.iterations) - len(measured.taps[0].loops) :]
-            rows.setdefault((measured.taps[0], trips if has_room else ()), []).append(measured)
+        """Returns an SVG. It merges the steps of a stack, and also the trips of loops if there are too many rows."""
+        shows_trips = len(self._measured) <= _MAX_PLOTTED
+
+        def bar_of(measured: Measured) -> tuple[Tap, Iterations]:
+            tap = measured.taps[0]
+            stack_rank = len(measured.iterations) - len(tap.loops)
+            return tap, measured.iterations[stack_rank:] if shows_trips else ()
+
         ranges = []
-        for (tap, trips), found in list(rows.items())[:_MAX_PLOTTED]:  # type: ignore[misc]
-            vector = statistics.merged(np.stack([measured.vector for measured in found]), 0, np)
+        for (tap, trips), parts in list(grouped(self._measured, bar_of).items())[:_MAX_PLOTTED]:
+            vector = statistics.merged(np.stack([part.vector for part in parts]), 0, np)
             largest = max(0, -vector[statistics.MIN], -vector[statistics.NEGATED_MAX])
-            label = tap.name + "".join(f" [{trip}]" for trip in trips if trip is not None)  # type: ignore[has-type]
+            label = tap.name + "".join(f" [{trip}]" for trip in trips if trip is not None)
             extent = vector[statistics.SMALLEST], vector[statistics.RMS], largest
-            ranges.append(Range(label, tap.backward, *extent, round(vector[statistics.NONFINITE])))  # type: ignore[has-type]
-        dtypes = dict.fromkeys(filter(None, ["float16", *map(own_dtype, self._wiring.taps)]))
-        return range_plot(ranges, {name: statistics.limits(name) for name in dtypes})
+            ranges.append(Range(label, tap.backward, *extent, round(vector[statistics.NONFINITE])))
+        dtypes = ["float16", *map(float_dtype_of, self._wiring.taps)]
+        return range_plot(ranges, {name: statistics.limits(name) for name in dict.fromkeys(dtypes) if name})
 
     def _repr_html_(self) -> str:
         notes = self.table()._note.split("\n")
         if len({measured.taps[0] for measured in self._measured}) > _MAX_PLOTTED:
             notes.append(f"The plot has the first {_MAX_PLOTTED} arrays. `table()` has all.")
-        said = "".join(f"<p>{html.escape(note)}</p>" for note in notes if note)
-        return f'<div class="tex2jax_ignore mathjax_ignore">{said}{self._plot() if self._measured else ""}</div>'
+        paragraphs = "".join(f"<p>{html.escape(note)}</p>" for note in notes if note)
+        plot = self._plot() if self._measured else ""
+        return f'<div class="tex2jax_ignore mathjax_ignore">{paragraphs}{plot}</div>'
 
     def __repr__(self) -> str:
         is_concrete = all(
             isinstance(leaf, jax.Array | np.ndarray) and not isinstance(leaf, jax.core.Tracer)
-            for leaf in self._seen.vectors.values()
+            for leaf in self._readings.vectors.values()
         )
         return repr(self.table()) if is_concrete else f"Values({self._wiring!r})"

@@ -13,6 +13,7 @@ from jaxloupe.capture.capture import Capture
 
 
 def check_runnable(job: str, capture: Capture, values: Sequence[Any]) -> None:
+    """Raises an error that names `job`, unless the program can really run on these values."""
     if arrays.is_tracing():
         raise TypeError(
             f"{job} runs the program, so it cannot be called under jit, grad or vmap. Call it outside them."
@@ -25,7 +26,7 @@ def check_runnable(job: str, capture: Capture, values: Sequence[Any]) -> None:
 
 
 class PlacedInputs:
-    """On their devices already, as those of a training step are, so that no transfer is timed."""
+    """A program's inputs, put on their devices ahead as those of a training step are, so that no transfer is timed."""
 
     def __init__(self, capture: Capture, compiled: jax.stages.Compiled, values: Sequence[Any]) -> None:
         self._donated = [info.donated for info in jax.tree.leaves(compiled.args_info)]
@@ -38,7 +39,7 @@ class PlacedInputs:
         self._contents = [ref[...] for ref in self.refs]
 
     def fresh(self) -> list[Any]:
-        """For one call, which may overwrite the donated ones and the refs."""
+        """Returns the inputs for one call. It resets the refs, and copies the arrays that the call takes as donated."""
         _write(self.refs, self._contents)
         pairs = zip(self._values, self._donated, strict=True)
         copies = [jax.device_put(value, may_alias=False) if donated else value for value, donated in pairs]
@@ -48,6 +49,7 @@ class PlacedInputs:
 
 @contextlib.contextmanager
 def restoring(refs: Sequence[Any]) -> Iterator[None]:
+    """Gives the refs their present contents back at the end of the block."""
     contents = [ref[...] for ref in refs]
     try:
         yield
@@ -62,5 +64,8 @@ def _write(refs: Sequence[Any], contents: Sequence[Any]) -> None:
 
 
 def captured_refs(capture: Capture) -> list[Any]:
-    found = (constant for body in jaxprs.nested(capture.traced.jaxpr) for constant in body.constants)
-    return list({id(constant): constant for constant in found if isinstance(constant, jax.Ref)}.values())
+    """Returns the refs that the function closes over, each once."""
+    refs: dict[int, Any] = {}
+    for body in jaxprs.nested(capture.traced.jaxpr):
+        refs.update((id(constant), constant) for constant in body.constants if isinstance(constant, jax.Ref))
+    return list(refs.values())

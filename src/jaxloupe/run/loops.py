@@ -17,6 +17,7 @@ from jax.extend.core import JaxprEqn
 from jaxtyping import Array, Bool, Int
 
 from jaxloupe._compat import arrays, equations, jaxprs, rebuilding
+from jaxloupe.run.placement import on_current_mesh, under_mesh_of
 
 
 class Loop:
@@ -31,18 +32,16 @@ class Loop:
 
     mesh_rank = 0
     """How many mesh axes each value has in front of the axes of its type."""
+    _numpy: Any = jnp
     _run_body: Callable[..., list[Any]] = staticmethod(equations.run_body)
 
     def __init__(self, eqn: JaxprEqn, operands: Sequence[Any], compiled: dict[Hashable, Any]) -> None:
         self.eqn, self._compiled = eqn, compiled
-        self.operands = [self._as_operand(operand) for operand in operands]
+        self.operands = list(operands)
         *conditions, self.body = jaxprs.bodies_of(eqn)
         self._condition = conditions[0] if conditions else None
         self.num_consts, self.num_carry = jaxprs.loop_operand_counts(eqn)
         self.initial_carry = self.operands[self.num_consts : self.num_consts + self.num_carry]
-
-    def _as_operand(self, value: Any) -> Any:
-        return jnp.asarray(value)
 
     @property
     def carried_inputs(self) -> range:
@@ -74,8 +73,8 @@ class Loop:
         return [*consts, *carry, *(self._slice(array, self.position(trip)) for array in scanned)]
 
     def _slice(self, array: Any, position: Any) -> Any:
-        with rebuilding.context_of(self.eqn):
-            return lax.dynamic_index_in_dim(array, position, keepdims=False)
+        with under_mesh_of(array):
+            return lax.dynamic_index_in_dim(array, on_current_mesh(position), keepdims=False)
 
     def step(self, operands: Sequence[Any], carry: Sequence[Any], trip: Any) -> list[Any]:
         """Returns the carry after this trip."""
@@ -93,7 +92,7 @@ class Loop:
     def _is_running(self, operands: Sequence[Any], carry: Sequence[Any]) -> Bool[Array, "..."]:
         assert self._condition is not None
         consts = operands[: self.eqn.params["cond_nconsts"]]
-        return self._as_operand(self._run_body(self._condition, [*consts, *carry])[0])
+        return self._numpy.asarray(self._run_body(self._condition, [*consts, *carry])[0])
 
     def trip_count(self, index: tuple[int, ...]) -> int:
         """Returns how many trips the lane makes that holds this element of the carry."""
@@ -118,14 +117,13 @@ class Loop:
 class SteppedLoop(Loop):
     """A loop whose trips Python makes, so that it is never compiled as a whole."""
 
+    _numpy = np
+
     def __init__(
         self, eqn: JaxprEqn, operands: Sequence[Any], run_body: Callable[..., list[Any]], mesh_rank: int
     ) -> None:
         super().__init__(eqn, operands, {})
         self._run_body, self.mesh_rank = run_body, mesh_rank
-
-    def _as_operand(self, value: Any) -> Any:
-        return value
 
     def repeat(self, first: int, end: int, step: Callable[[Any, Any], Any], state: Any) -> Any:
         for trip in range(first, end):
@@ -146,7 +144,7 @@ class SteppedLoop(Loop):
     ) -> list[Any]:
         if self._condition is None:
             return list(new)
-        is_running = np.asarray(self._is_running(operands, carry))
+        is_running = self._is_running(operands, carry)
         if is_running.all():
             return list(new)
 
@@ -158,12 +156,12 @@ class SteppedLoop(Loop):
     @functools.cached_property
     def _trip_counts(self) -> Int[np.ndarray, "..."]:
         carry = self.initial_carry
-        is_running = np.asarray(self._is_running(self.operands, carry))
+        is_running = self._is_running(self.operands, carry)
         counts = np.zeros(is_running.shape, int)
         while is_running.any():
             counts += is_running
             carry = self.step(self.operands, carry, 0)
-            is_running = np.asarray(self._is_running(self.operands, carry))
+            is_running = self._is_running(self.operands, carry)
         return counts
 
     def results(self) -> list[Any]:
@@ -175,8 +173,11 @@ class SteppedLoop(Loop):
             outputs_by_position[self.position(trip)] = results[self.num_carry :]
         rows = [outputs_by_position[position] for position in sorted(outputs_by_position)]
         stack: Any = np.stack if self.mesh_rank or jax.default_backend() == "cpu" else jnp.stack
-        with rebuilding.context_of(self.eqn):
-            return [*carry, *(stack(column, self.mesh_rank) for column in zip(*rows, strict=True))]
+        stacked = []
+        for column in zip(*rows, strict=True):
+            with under_mesh_of(column[0]):
+                stacked.append(stack(column, self.mesh_rank))
+        return [*carry, *stacked]
 
 
 def is_batched(condition: jaxprs.SubJaxpr) -> bool:

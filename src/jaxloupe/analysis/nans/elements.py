@@ -16,6 +16,7 @@ from jaxtyping import Bool, Int
 from jaxloupe._compat import arrays, equations
 from jaxloupe.analysis.nans import host, sources
 from jaxloupe.core import traits
+from jaxloupe.run.placement import under_mesh_of
 
 Index = tuple[int, ...]
 
@@ -78,7 +79,7 @@ def symptoms_of(value: Any) -> list[Symptom]:
         return []
     is_on_device = isinstance(value, jax.Array) and not arrays.is_on_one_local_cpu(value)
     if is_on_device and value.size > _MAX_FETCHED_ELEMENTS:
-        with jax.sharding.use_abstract_mesh(jax.typeof(value).sharding.mesh):
+        with under_mesh_of(value):
             has_nan, has_infinity, has_zero = map(bool, jax.jit(_has_nan_infinity_zero)(value))
     else:
         has_nan, has_infinity, has_zero = _has_nan_infinity_zero(np.asarray(value))
@@ -110,7 +111,10 @@ def broadcast_index(operand: Any, index: Index) -> Index:
 
 def in_place_of(array: Any, values: np.ndarray) -> Any:
     """Returns `values` in a form that an equation takes in place of `array`."""
-    return equations.like(values, array) if isinstance(array, jax.Array) else values
+    if not isinstance(array, jax.Array):
+        return values
+    with under_mesh_of(array):
+        return equations.like(values, array)
 
 
 class Element(NamedTuple):

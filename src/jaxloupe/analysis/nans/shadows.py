@@ -22,6 +22,7 @@ from jaxloupe._compat import equations, jaxprs, rebuilding
 from jaxloupe.analysis.nans.elements import EXTREMES, INFINITY, NAN, Symptom, is_elementwise, is_inexact
 from jaxloupe.core import traits
 from jaxloupe.run.loops import is_batched, select_lanes
+from jaxloupe.run.placement import under_mesh_of
 
 HARMLESS = 0.5
 
@@ -114,7 +115,8 @@ def _by_running_on_shadows(eqn: JaxprEqn, operands: list[Shadowed], symptom: Sym
 
 
 def _harmless_like(value: Any) -> Any:
-    return jnp.full_like(value, complex(HARMLESS, HARMLESS) if jnp.iscomplexobj(value) else HARMLESS)
+    with under_mesh_of(value):
+        return jnp.full_like(value, complex(HARMLESS, HARMLESS) if jnp.iscomplexobj(value) else HARMLESS)
 
 
 def _well_conditioned(matrices: Any) -> Any:

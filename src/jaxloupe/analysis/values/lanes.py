@@ -1,25 +1,31 @@
-"""Where `vmap` runs a branch or a trip for examples that then throw its result away."""
+"""Finding where `vmap` runs a branch or a trip for examples that then throw its result away."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any
 
 from jaxloupe.core.cells import Cell, Cells, callers_of
 from jaxloupe.core.graph import Node
 
 
 def in_idle_lanes(markers: Iterable[Cell], cells: Cells) -> list[Cell]:
+    """Returns the markers whose arrays include such examples."""
     # What is left of a `cond` with a batched index is its branches' operations, and a `select_n` for each result.
-    selects = (cell.node for cell in cells.all if cell.node.op == "select_n")
-    dissolved = {call for node in selects for call in node.traced_in if call[0] == "cond"}
+    batched_conds: set[tuple[Any, ...]] = set()
+    for cell in cells.all:
+        if cell.node.op == "select_n":
+            batched_conds.update(call for call in cell.node.traced_in if call[0] == "cond")
 
-    def is_idling(cell: Cell) -> bool:
-        return _has_batched_test(cell.node) or not dissolved.isdisjoint(cell.node.traced_in)
+    def has_idle_lanes(cell: Cell) -> bool:
+        return _is_batched_while(cell.node) or not batched_conds.isdisjoint(cell.node.traced_in)
 
-    batched = (cell for cell in markers if cell.node.params["batch_axes"])
-    return [cell for cell in batched if any(map(is_idling, (cell, *callers_of(cell))))]
+    batched = (marker for marker in markers if marker.node.params["batch_axes"])
+    return [marker for marker in batched if any(map(has_idle_lanes, (marker, *callers_of(marker))))]
 
 
-def _has_batched_test(node: Node) -> bool:
-    test = node.bodies[0].region if node.op == "while" else None
-    return test is not None and any(own.shape for own in test.type_of(test.results[0]))
+def _is_batched_while(node: Node) -> bool:
+    if node.op != "while":
+        return False
+    condition = node.bodies[0].region
+    return any(array_type.shape for array_type in condition.type_of(condition.results[0]))

@@ -1,11 +1,12 @@
-"""From the vectors of a run to the rows of `Values.table`."""
+"""Turning the vectors of a run into the rows of `Values.table`."""
 
 from __future__ import annotations
 
 import dataclasses
+import enum
 import math
-import statistics as averages
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from statistics import median
 from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
@@ -19,17 +20,21 @@ from jaxloupe.core.table import Table
 from jaxloupe.core.units import number_text, share_text
 
 Iterations = tuple[int | None, ...]
+"""The trip of each enclosing loop, or None for all its trips. For a scan it is the index into `xs`."""
 
 _MAX_ARRAYS = 4
-"""More arrays than this from one call or line are one row."""
-_JUMP, _FALL = 1e3, 1e-6
-_NAMES = {"f16": "float16", "bf16": "bfloat16", "f32": "float32", "f64": "float64"}
-SUMMED_NOTE = f"A while loop, or a scan of more than {MAX_TRIPS} trips, is summed up as trip 'all'."
+"""More arrays than this from one call or line share one row."""
+_MIN_RMS_RATIO, _MAX_RMS_RATIO = 1e-6, 1e3
+"""The healthy range of a row's RMS, relative to the median of the rows just before it."""
+_COMPARED_ROWS = 8
+_FULL_DTYPE_NAMES = {name.replace("float", "f"): name for name in statistics.DTYPES}
 
 
 def pass_and_trips(row: Any) -> str:
+    """Returns text such as `backward [2, all]`."""
+    direction = "backward" if row.backward else "forward"
     trips = ", ".join("all" if trip is None else str(trip) for trip in row.iterations)
-    return ("backward" if row.backward else "forward") + (f" [{trips}]" if trips else "")
+    return f"{direction} [{trips}]" if trips else direction
 
 
 _COLUMNS = [
@@ -59,6 +64,8 @@ class ValueRow:
 
 @dataclasses.dataclass(frozen=True)
 class NarrowedRow(ValueRow):
+    """A row of a table that was asked for with a `dtype`."""
+
     _look: ClassVar = Look(
         [
             *_COLUMNS,
@@ -69,49 +76,65 @@ class NarrowedRow(ValueRow):
 
 
 class Measured(NamedTuple):
+    """The statistics behind one row."""
+
     taps: list[Tap]
     iterations: Iterations
     vector: np.ndarray
 
 
+class _Timed(NamedTuple):
+    time: tuple[Any, ...]
+    """It sorts by the order of execution."""
+    measured: Measured
+
+
 def trips_of(tap: Tap, index: Sequence[int]) -> tuple[tuple[int, ...], Iterations]:
-    """For one entry along its scans' axes: a key that sorts by the order of execution, and the trip of each loop."""
-    positions, key, trips = iter(index), list[int](), list[int | None]()
+    """Takes an index into `tap.shape`. Returns a key that sorts by the order of execution, and the iterations."""
+    positions = iter(index)
+    time: list[int] = []
+    iterations: list[int | None] = []
     for loop in tap.loops:
-        last = (loop.trips or 0) - 1
-        turn = 0 if loop.trips is None else last - next(positions) if loop.is_reversed else next(positions)
-        key += [loop.place, turn]
-        trips.append(None if loop.trips is None else last - turn if loop.is_undoing else turn)
-    return (*key, tap.place), tuple(trips)
+        position = None if loop.is_summed else next(positions)
+        time += [loop.place, 0 if position is None else loop.position(position)]
+        iterations.append(position)
+    return (*time, tap.place), tuple(iterations)
 
 
 def measurements(taps: Sequence[Tap], vectors: Mapping[int, np.ndarray]) -> list[Measured]:
-    """In the order of execution. Axes that `tree_stack` or `vmap` have added count as outer loops."""
-    visits: dict[object, list[tuple[object, Measured]]] = {}
+    """Returns one for each row, in the order of execution. Axes that `tree_stack` or `vmap` added are outer loops."""
+    by_visit: dict[object, list[_Timed]] = {}
     for number, tap in enumerate(taps):
-        found = np.asarray(statistics.finished(vectors[tap.place], np), np.float64)
-        outer = found.ndim - 1 - len(tap.shape)
-        for index in np.ndindex(found.shape[:-1]):
-            if found[index][FINITE] + found[index][NONFINITE]:  # A branch that was not taken has no elements.
-                key, trips = trips_of(tap, index[outer:])
-                measured = Measured([tap], (*index[:outer], *trips), found[index])
-                visits.setdefault((tap.visit, measured.iterations), []).append(((index[:outer], key, number), measured))
-    rows: list[tuple[object, Measured]] = []
-    for own in visits.values():
-        if len(own) > _MAX_ARRAYS:
-            own = [_as_one(own)]
-        # The backward pass meets the arrays of one call in reverse.
-        keys = [key for key, _ in own][:: -1 if own[0][1].taps[0].backward else 1]
-        rows += zip(keys, (measured for _, measured in own), strict=True)
-    return [measured for _, measured in sorted(rows, key=lambda row: row[0])]  # type: ignore[arg-type, return-value]
+        tap_vectors = np.asarray(statistics.decoded(vectors[tap.place], np), np.float64)
+        outer_rank = tap_vectors.ndim - 1 - len(tap.shape)
+        for index in np.ndindex(tap_vectors.shape[:-1]):
+            vector, outer_index = tap_vectors[index], index[:outer_rank]
+            if not vector[FINITE] + vector[NONFINITE]:
+                continue  # Its branch was not taken.
+            time, trips = trips_of(tap, index[outer_rank:])
+            measured = Measured([tap], (*outer_index, *trips), vector)
+            timed = _Timed((outer_index, time, number), measured)
+            by_visit.setdefault((tap.visit, measured.iterations), []).append(timed)
+
+    rows: list[_Timed] = []
+    for arrays in by_visit.values():
+        if len(arrays) > _MAX_ARRAYS:
+            rows.append(_merged(arrays))
+        elif arrays[0].measured.taps[0].backward:
+            # The backward pass meets the arrays of one call in reverse, but they are listed as in the forward pass.
+            rows += [_Timed(other.time, timed.measured) for timed, other in zip(arrays, arrays[::-1], strict=True)]
+        else:
+            rows += arrays
+    return [row.measured for row in sorted(rows, key=lambda row: row.time)]
 
 
-def _as_one(rows: list[tuple[object, Measured]]) -> tuple[object, Measured]:
-    vector = statistics.merged(np.stack([measured.vector for _, measured in rows]), 0, np)
-    return rows[-1][0], Measured([measured.taps[0] for _, measured in rows], rows[0][1].iterations, vector)
+def _merged(arrays: list[_Timed]) -> _Timed:
+    parts = [timed.measured for timed in arrays]
+    vector = statistics.merged(np.stack([part.vector for part in parts]), 0, np)
+    return _Timed(arrays[-1].time, Measured([part.taps[0] for part in parts], parts[0].iterations, vector))
 
 
-def dtype_name(dtype: Any) -> str:
+def checked_dtype_name(dtype: Any) -> str:
     try:
         name = jnp.dtype(dtype).name
     except TypeError:
@@ -121,52 +144,110 @@ def dtype_name(dtype: Any) -> str:
     return name
 
 
-def own_dtype(tap: Tap) -> str | None:
-    name = _NAMES.get(tap.type.dtype, tap.type.dtype.replace("f8_", "float8_"))
-    return name if name in statistics.DTYPES else None
+def float_dtype_of(tap: Tap) -> str | None:
+    """Returns the name of the tap's dtype, if that is one of `statistics.DTYPES`."""
+    return _FULL_DTYPE_NAMES.get(tap.type.dtype)
 
 
-def value_table(found: Sequence[Measured], dtype: str | None, notes: Sequence[str]) -> Table[ValueRow]:
-    row_type = NarrowedRow if dtype else ValueRow
-    rows = []
-    for taps, iterations, vector in found:
-        tap, size = taps[0], vector[FINITE] + vector[NONFINITE]
-        extent = (vector[MIN], -vector[NEGATED_MAX], vector[RMS]) if vector[FINITE] else (math.nan,) * 3
-        low, high, rms = (float(own) + 0.0 for own in extent)  # Without the sign of a zero.
-        under, over = [float(vector[i] / size) for i in statistics.count_fields(dtype)] if dtype else [None, None]
-        text = tap.type.text if len(taps) == 1 else f"{len(taps):,} arrays"
-        rows.append(
-            row_type(tap.name, tap.backward, iterations, text, low, high, rms, round(vector[NONFINITE]), under, over)
-        )
-    notes = [*notes, *[SUMMED_NOTE] * any(None in row.iterations for row in rows)]
-    row, symptom = next(_symptoms(rows, found, dtype), (None, ""))
-    if row is not None:
-        notes.insert(0, f"The first row that looks unhealthy is {row.name}, {pass_and_trips(row)}: {symptom}.")
-    table = Table(row_type, rows, note="\n".join(notes))
-    table._marked = row
+def value_table(all_measured: Sequence[Measured], dtype: str | None, notes: Sequence[str]) -> Table[ValueRow]:
+    rows = [_row(measured, dtype) for measured in all_measured]
+    notes = list(notes)
+    if any(None in row.iterations for row in rows):
+        notes.append(f"A while loop, or a scan of more than {MAX_TRIPS} trips, is summed up as trip 'all'.")
+    unhealthy = _first_unhealthy(rows, all_measured)
+    if unhealthy is not None:
+        row, reason = unhealthy.row, _reason_text(unhealthy, dtype)
+        notes.insert(0, f"The first row that looks unhealthy is {row.name}, {pass_and_trips(row)}: {reason}.")
+    table = Table(NarrowedRow if dtype else ValueRow, rows, note="\n".join(notes))
+    table._marked = None if unhealthy is None else unhealthy.row
     return table
 
 
-def _symptoms(rows: Sequence[ValueRow], found: Sequence[Measured], dtype: str | None) -> Iterator[tuple[ValueRow, str]]:
-    recent: dict[bool, list[float]] = {False: [], True: []}
-    for row, (taps, _, vector) in zip(rows, found, strict=True):
-        own, before = own_dtype(taps[0]), recent[row.backward][-8:]
-        # Arrays are compared with the arrays before them. A scalar, such as a summed loss, has a scale of its own.
-        is_compared = own and vector[FINITE] > 1 and row.rms > 0
-        ratio = row.rms / averages.median(before) if before and is_compared else 1
-        if row.nonfinite:
-            since = f", from trip {vector[FIRST_BAD_TRIP]:,.0f} on" if math.isfinite(vector[FIRST_BAD_TRIP]) else ""
-            yield row, f"{row.nonfinite:,} of its elements {'is' if row.nonfinite == 1 else 'are'} not finite{since}"
-        elif row.overflow:
-            yield row, f"{share_text(row.overflow)} of it would overflow in {dtype}"
-        elif row.underflow and row.underflow > 0.5:
-            yield row, f"{share_text(row.underflow)} of it would become zero in {dtype}"
-        elif own and (largest := max(-row.min, row.max)) > statistics.limits(own)[1] / 4:
-            yield row, f"it reaches {number_text(largest)}, which is near the limit of {own}"
-        elif not _FALL <= ratio <= _JUMP:
-            yield row, f"its RMS is {number_text(ratio)} times that of the rows before"
-        if is_compared:
-            recent[row.backward].append(row.rms)
-    # A layer may start at zero on purpose, so this must not hide any other symptom.
-    floats = (row for row, own in zip(rows, found, strict=True) if own.taps[0].type.is_float and own.vector[FINITE] > 1)
-    yield from ((row, "it is all zero") for row in floats if not row.rms)
+def _row(measured: Measured, dtype: str | None) -> ValueRow:
+    taps, iterations, vector = measured
+    extent = (vector[MIN], -vector[NEGATED_MAX], vector[RMS]) if vector[FINITE] else (math.nan,) * 3
+    low, high, rms = (float(number) + 0.0 for number in extent)  # Adding zero drops the sign of a zero.
+    underflow = overflow = None
+    if dtype:
+        size = vector[FINITE] + vector[NONFINITE]
+        underflow, overflow = (float(vector[field] / size) for field in statistics.count_fields(dtype))
+    tap, nonfinite = taps[0], round(vector[NONFINITE])
+    type_text = tap.type.text if len(taps) == 1 else f"{len(taps):,} arrays"
+    row_type = NarrowedRow if dtype else ValueRow
+    return row_type(tap.name, tap.backward, iterations, type_text, low, high, rms, nonfinite, underflow, overflow)
+
+
+class _Ailment(enum.Enum):
+    NONFINITE = enum.auto()
+    OVERFLOW = enum.auto()
+    UNDERFLOW = enum.auto()
+    NEAR_LIMIT = enum.auto()
+    RMS_JUMP = enum.auto()
+    ALL_ZERO = enum.auto()
+
+
+class _Unhealthy(NamedTuple):
+    row: ValueRow
+    measured: Measured
+    ailment: _Ailment
+    rms_ratio: float = 1.0
+
+
+def _first_unhealthy(rows: Sequence[ValueRow], all_measured: Sequence[Measured]) -> _Unhealthy | None:
+    rms_by_pass: dict[bool, list[float]] = {False: [], True: []}
+    for row, measured in zip(rows, all_measured, strict=True):
+        dtype, rms_ratio = float_dtype_of(measured.taps[0]), 1.0
+        # A scalar, such as a summed loss, has a scale of its own, and is not compared with the arrays.
+        if dtype and measured.vector[FINITE] > 1 and row.rms > 0:
+            earlier = rms_by_pass[row.backward]
+            if earlier:
+                rms_ratio = row.rms / median(earlier[-_COMPARED_ROWS:])
+            earlier.append(row.rms)
+        ailment = _ailment_of(row, dtype, rms_ratio)
+        if ailment is not None:
+            return _Unhealthy(row, measured, ailment, rms_ratio)
+    # A layer may start at zero on purpose, so this must not hide any other ailment.
+    for row, measured in zip(rows, all_measured, strict=True):
+        if measured.taps[0].type.is_float and measured.vector[FINITE] > 1 and not row.rms:
+            return _Unhealthy(row, measured, _Ailment.ALL_ZERO)
+    return None
+
+
+def _ailment_of(row: ValueRow, dtype: str | None, rms_ratio: float) -> _Ailment | None:
+    if row.nonfinite:
+        return _Ailment.NONFINITE
+    if row.overflow:
+        return _Ailment.OVERFLOW
+    if row.underflow and row.underflow > 0.5:
+        return _Ailment.UNDERFLOW
+    if dtype and max(-row.min, row.max) > statistics.limits(dtype)[1] / 4:
+        return _Ailment.NEAR_LIMIT
+    return None if _MIN_RMS_RATIO <= rms_ratio <= _MAX_RMS_RATIO else _Ailment.RMS_JUMP
+
+
+def _reason_text(unhealthy: _Unhealthy, asked_dtype: str | None) -> str:
+    row, measured = unhealthy.row, unhealthy.measured
+    match unhealthy.ailment:
+        case _Ailment.NONFINITE:
+            verb = "is" if row.nonfinite == 1 else "are"
+            return f"{row.nonfinite:,} of its elements {verb} not finite{_first_bad_trip_text(measured)}"
+        case _Ailment.OVERFLOW:
+            return f"{share_text(row.overflow or 0)} of it would overflow in {asked_dtype}"
+        case _Ailment.UNDERFLOW:
+            return f"{share_text(row.underflow or 0)} of it would become zero in {asked_dtype}"
+        case _Ailment.NEAR_LIMIT:
+            largest = number_text(max(-row.min, row.max))
+            return f"it reaches {largest}, which is near the limit of {float_dtype_of(measured.taps[0])}"
+        case _Ailment.RMS_JUMP:
+            return f"its RMS is {number_text(unhealthy.rms_ratio)} times that of the rows before"
+        case _Ailment.ALL_ZERO:
+            return "it is all zero"
+
+
+def _first_bad_trip_text(measured: Measured) -> str:
+    trip = measured.vector[FIRST_BAD_TRIP]
+    if not math.isfinite(trip):
+        return ""
+    # Each loop that is summed up overwrites the field, so it is the outermost one's.
+    loop = next(loop for loop in measured.taps[0].loops if loop.is_summed)
+    return f", from trip {loop.position(int(trip)):,} {'down' if loop.is_reversed else 'on'}"

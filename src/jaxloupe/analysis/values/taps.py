@@ -1,8 +1,9 @@
-"""The places at which a marked program is watched."""
+"""Turning the markers of a traced program into taps: the arrays that get a row, each with its name and its loops."""
 
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
@@ -26,21 +27,27 @@ from jaxloupe.stages.jaxpr.graph import jaxpr_graph
 By = Literal["module", "line", "function"]
 
 MAX_TRIPS = 128
-"""A longer scan is summed up."""
+"""A longer scan is summed up: its trips share one row."""
 _MAX_NESTED_TRIPS = 1024
-_OPENED = traits.CONTROL_FLOW | traits.PLAIN_CALLS | {"custom_vmap_call", "shard_map"}
+_CAN_BE_OPENED = traits.CONTROL_FLOW | traits.PLAIN_CALLS | {"custom_vmap_call", "shard_map"}
 
 
-class Around(NamedTuple):
-    """A loop around a tap."""
-
+class EnclosingLoop(NamedTuple):
     place: int
-    trips: int | None
-    """None if they are summed up."""
-    is_reversed: bool = False
-    """Whether it runs through its arrays from the end."""
-    is_undoing: bool = False
-    """Whether it is the backward pass of a scan, whose first trip belongs to that one's last."""
+    length: int | None
+    """None for a while loop."""
+    is_reversed: bool
+    """Whether it runs through its arrays from the end, as the backward pass of an ordinary scan does."""
+    is_summed: bool
+
+    @property
+    def trips(self) -> int | None:
+        """The number of trips that have a row each, or None if they are summed up."""
+        return None if self.is_summed else self.length
+
+    def position(self, trip: int) -> int:
+        """Turns a count in the order of execution into an index into `xs`, or the other way round."""
+        return self.length - 1 - trip if self.is_reversed and self.length else trip
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,127 +58,172 @@ class Tap:
     backward: bool
     type: ArrayType
     place: int
-    """Of its marker's cell, which also tells the order of execution."""
-    loops: tuple[Around, ...]
-    """Outermost first."""
+    """The index of its marker's cell, which also tells the order of execution."""
+    loops: tuple[EnclosingLoop, ...]
+    """They are listed outermost first."""
     visit: int
-    """The same for all arrays of one call, or of one run of a line."""
+    """A number that all the arrays of one call, or of one run of a line, have in common."""
     classes: tuple[str, ...] = ()
-    """Of the modules around it, outermost first."""
+    """The classes of the modules around it, outermost first."""
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The leading axes that its loops add to its readings."""
         return tuple(loop.trips for loop in self.loops if loop.trips is not None)
 
 
 class Taps:
+    """The markers of a program that can be watched.
+
+    Attributes:
+        hoisted: The markers that `grad` has moved out of a scan, each with that scan.
+        summed: The loops whose trips share one row.
+    """
+
     def __init__(self, capture: Capture) -> None:
         self.cells = cells_of(jaxpr_graph(capture))
-        markers = [cell for cell in self.cells.all if cell.node.op == traits.PROBE and _is_new(cell)]
-        self._closed = {cell: closed for cell in markers if (closed := _closed_caller(cell))}
-        self.markers = [cell for cell in markers if cell not in self._closed]
-        self._idling = in_idle_lanes(self.markers, self.cells)
-        hoisted = hoisted_cells(self.cells, capture)
-        self.hoisted = {c: hoisted[c] for c in self.markers if c in hoisted and _loops(c) == _loops(hoisted[c])}
-        """With the scan in whose every trip they would have had the same value."""
-        entries = (entry for eqn in jaxprs.equations_in(capture.traced.jaxpr) for entry in stacks.source_of(eqn)[1])
-        self._has_padding = any(isinstance(entry, MembersTag) and entry.is_padded for entry in entries)
-        self.summed = _summed_loops(map(self._written_in, self.markers))
+        self.markers: list[Cell] = []
+        self._hidden_by: dict[Cell, Cell] = {}
+        for cell in self.cells.all:
+            if cell.node.op != traits.PROBE or not _is_first_computation(cell):
+                continue
+            caller = _caller_that_cannot_be_opened(cell)
+            if caller is None:
+                self.markers.append(cell)
+            else:
+                self._hidden_by[cell] = caller
 
-    def _written_in(self, cell: Cell) -> list[Cell]:
-        return [self.hoisted[cell], *_loops(cell)] if cell in self.hoisted else _loops(cell)
+        scans = hoisted_cells(self.cells, capture)
+        self.hoisted: dict[Cell, Cell] = {}
+        for marker in self.markers:
+            if marker in scans and _loops_around(marker) == _loops_around(scans[marker]):
+                self.hoisted[marker] = scans[marker]
+        self.summed = _summed_loops(map(self._loops_as_written, self.markers))
+        self._in_idle_lanes = in_idle_lanes(self.markers, self.cells)
+        self._has_padded_members = _has_padded_members(capture)
+
+    def of(self, by: By) -> list[Tap]:
+        """Returns the taps for one way of grouping, in the order of execution."""
+        visit_numbers, times_met = Numbered(), Counter[Hashable]()
+        taps = []
+        for marker in self.markers:
+            backward = _role(marker) == "gradient"
+            # `grad` inlines a body that is called twice, so one caller may have the same mark several times.
+            key = marker.caller, marker.node.params["mark"], backward
+            times_met[key] += 1
+            for name, visit in _names_and_visits(marker, by):
+                number = visit_numbers((marker.caller, id(visit), backward, times_met[key]))
+                classes = tuple(module.class_name for module in marker.origin.modules)
+                loops = self.loops_of(marker)
+                taps.append(Tap(name, backward, marker.node.types[0], marker.index, loops, number, classes))
+        return taps
+
+    def loops_of(self, cell: Cell) -> tuple[EnclosingLoop, ...]:
+        """Returns the loops that the user's code has around this cell, outermost first."""
+        loops = []
+        for loop in reversed(self._loops_as_written(cell)):
+            length, is_reversed = loop.node.params.get("length"), loop.node.params.get("reverse", False)
+            loops.append(EnclosingLoop(loop.index, length, is_reversed, loop in self.summed))
+        return tuple(loops)
+
+    def _loops_as_written(self, cell: Cell) -> list[Cell]:
+        return [self.hoisted[cell], *_loops_around(cell)] if cell in self.hoisted else _loops_around(cell)
 
     def notes(self, by: By) -> list[str]:
-        wanted = ReturnMark if by == "module" else LineMark
-        unseen = {closed.node.op for cell, closed in self._closed.items() if type(cell.node.params["mark"]) is wanted}
-        notes = [f"What runs inside {' and '.join(sorted(unseen))} cannot be watched."] if unseen else []
-        if any(caller.node.params.get("check_vma") is False for cell in self.markers for caller in callers_of(cell)):
+        """Returns a sentence for each way in which the rows miss values, or count too many."""
+        notes = []
+        mark_type = ReturnMark if by == "module" else LineMark
+        hidden = (marker for marker in self._hidden_by if type(marker.node.params["mark"]) is mark_type)
+        unopened = {self._hidden_by[marker].node.op for marker in hidden}
+        if unopened:
+            notes.append(f"What runs inside {' and '.join(sorted(unopened))} cannot be watched.")
+        callers = itertools.chain.from_iterable(map(callers_of, self.markers))
+        if any(caller.node.params.get("check_vma") is False for caller in callers):
             notes.append("In a shard_map with check_vma=False, every device's copy of a value counts.")
-        if self._has_padding:
+        if self._has_padded_members:
             notes.append("Members of a Groups run padded here, so their rows count the repeated edges too.")
-        if names := list(dict.fromkeys(name for cell in self._idling for name, _ in _owners(cell, by))):
+        names: list[str] = []
+        for marker in self._in_idle_lanes:
+            names += [name for name, _ in _names_and_visits(marker, by)]
+        if names:
             notes.append(
                 "Under vmap, a branch or a while loop also runs for examples that discard its result. Those count in"
-                f" the rows of {first_few(names, 3)}."
+                f" the rows of {first_few(list(dict.fromkeys(names)), 3)}."
             )
         return notes
 
-    def of(self, by: By) -> list[Tap]:
-        visits, met = Numbered(), Counter[Hashable]()
-        found = []
-        for cell in self.markers:
-            mark, backward = cell.node.params["mark"], _role(cell) == "gradient"
-            met[cell.caller, mark, backward] += 1  # `grad` spreads out a body that is called twice.
-            for name, visit in _owners(cell, by):
-                number = visits((cell.caller, id(visit), backward, met[cell.caller, mark, backward]))
-                classes = tuple(step.class_name for step in cell.origin.modules)
-                found.append(Tap(name, backward, cell.node.types[0], cell.index, self.loops_of(cell), number, classes))
-        return found
 
-    def loops_of(self, cell: Cell) -> tuple[Around, ...]:
-        return tuple(map(self._around, reversed(self._written_in(cell))))
-
-    def _around(self, loop: Cell) -> Around:
-        if loop in self.summed:
-            return Around(loop.index, None)
-        return Around(loop.index, loop.node.params["length"], loop.node.params["reverse"], loop.origin.backward)
+def _role(marker: Cell) -> str:
+    return marker.node.params["role"]
 
 
-def _loops(cell: Cell) -> list[Cell]:
-    """Innermost first."""
+def _loops_around(cell: Cell) -> list[Cell]:
+    """Returns them innermost first."""
     return [caller for caller in callers_of(cell) if caller.node.op in traits.LOOPS]
 
 
-def _is_new(marker: Cell) -> bool:
-    """The backward pass computes values again, and under remat the gradients of an inner `grad` too."""
+def _is_first_computation(marker: Cell) -> bool:
+    # The backward pass computes values again, and under remat the gradients of an inner `grad` too.
     if _role(marker) == "gradient":
         return Scope("rematted_computation") not in marker.origin.steps
     return _role(marker) == "value" and not marker.origin.backward
 
 
-def _role(cell: Cell) -> str:
-    return cell.node.params["role"]
+def _has_padded_members(capture: Capture) -> bool:
+    for eqn in jaxprs.equations_in(capture.traced.jaxpr):
+        if any(isinstance(entry, MembersTag) and entry.is_padded for entry in stacks.source_of(eqn)[1]):
+            return True
+    return False
 
 
-def _owners(cell: Cell, by: By) -> Iterator[tuple[str, object]]:
-    mark = cell.node.params["mark"]
+def _names_and_visits(marker: Cell, by: By) -> Iterator[tuple[str, object]]:
+    """Yields the name of each row that this marker gives, with an object that stands for that call or line."""
+    mark, array_type = marker.node.params["mark"], marker.node.types[0]
     if isinstance(mark, ReturnMark):
-        if by == "module" and (name := cell.origin.module):
-            yield name, mark.result
-    elif not cell.node.types[0].dtype.startswith(("f", "bf", "c")):
+        if by == "module" and marker.origin.module:
+            yield marker.origin.module, mark.call
         return
-    elif by == "line" and mark.leaves_line is not False:
+    if not array_type.is_float and array_type.dtype not in ("c64", "c128"):
+        return
+    if by == "line" and mark.leaves_line is not False:
         yield str(mark.line.frame), mark.line
     elif by == "function":
-        calls = reversed(mark.returned_from) if _role(cell) == "gradient" else mark.returned_from
-        yield from ((function_name(call.frame), call) for call in calls)
+        for call in reversed(mark.returned_from) if _role(marker) == "gradient" else mark.returned_from:
+            yield function_name(call.frame), call
 
 
-def _closed_caller(cell: Cell) -> Cell | None:
-    inner = cell
-    for caller in callers_of(cell):
+def _caller_that_cannot_be_opened(marker: Cell) -> Cell | None:
+    child = marker
+    for caller in callers_of(marker):
         node = caller.node
-        is_a_test = node.op == "while" and any(own is inner for own in caller.bodies[0])
+        is_in_condition = node.op == "while" and any(cell is child for cell in caller.bodies[0])
         # Its rules need the call itself, and a second copy to watch would have the effects twice.
-        is_custom = node.op.startswith("custom_") and node.has_effects
-        if node.op not in _OPENED or is_a_test or is_custom or node.bodies[0].platforms is not None:
+        is_custom_with_effects = node.op.startswith("custom_") and node.has_effects
+        if node.op not in _CAN_BE_OPENED or is_in_condition or is_custom_with_effects:
             return caller
-        inner = caller
+        if node.bodies[0].platforms is not None:
+            return caller
+        child = caller
     return None
 
 
 def _summed_loops(nests: Iterable[list[Cell]]) -> set[Cell]:
-    """Of loops that have too many trips together, the outer ones are summed up."""
-    inside: dict[Cell, list[Cell]] = {}
-    for loops in nests:
-        for depth, loop in enumerate(loops):
-            inside.setdefault(loop, [])
-            inside[loop] += loops[depth - 1 : depth] if depth else []
-    trips: dict[Cell, int] = {}
+    """Returns the loops that are too long for a row per trip, alone or together with those inside them.
+
+    Each of `nests` lists the loops around one marker, innermost first.
+    """
+    children: dict[Cell, list[Cell]] = {}
+    for nest in nests:
+        for loop in nest:
+            children.setdefault(loop, [])
+        for child, parent in itertools.pairwise(nest):
+            children[parent].append(child)
+    row_counts: dict[Cell, int] = {}
     summed = set()
-    for loop in sorted(inside, key=lambda loop: loop.index):  # A loop comes after those inside it.
-        inner, length = max((trips[own] for own in inside[loop]), default=1), loop.node.params.get("length", math.inf)
-        if length > MAX_TRIPS or length * inner > _MAX_NESTED_TRIPS:
+    for loop in sorted(children, key=lambda loop: loop.index):  # A loop comes after those inside it.
+        rows_per_trip = max((row_counts[child] for child in children[loop]), default=1)
+        length = loop.node.params.get("length", math.inf)
+        if length > MAX_TRIPS or length * rows_per_trip > _MAX_NESTED_TRIPS:
             summed.add(loop)
-        trips[loop] = inner if loop in summed else inner * length
+        row_counts[loop] = rows_per_trip if loop in summed else rows_per_trip * length
     return summed
