@@ -23,13 +23,14 @@ if typing.TYPE_CHECKING:
     from jaxloupe.analysis.retraces.compiles import watch_compiles as watch_compiles
     from jaxloupe.analysis.retraces.watch import Retrace as Retrace, watch_retraces as watch_retraces
     from jaxloupe.backend import device as device, init_device as init_device
-    from jaxloupe.capture.call import static as static
+    from jaxloupe.call.resolving import static as static
     from jaxloupe.core.table import Table as Table
     from jaxloupe.draw.picture import Picture as Picture, write_graph as write_graph
     from jaxloupe.draw.whole import Graph as Graph
+    from jaxloupe.fronts.comparing import compare as compare
     from jaxloupe.fronts.dump import dump_hlo_graph as dump_hlo_graph, dump_jaxpr as dump_jaxpr
     from jaxloupe.fronts.pinning import assert_pinned as assert_pinned
-    from jaxloupe.fronts.probing import compare as compare, probe as probe
+    from jaxloupe.fronts.probing import probe as probe
     from jaxloupe.fronts.profiling import Profile as Profile, load_profile as load_profile, profile as profile
     from jaxloupe.fronts.program import (
         Program as Program,
@@ -54,13 +55,14 @@ _NAMES_BY_MODULE = {
     "analysis.retraces.compiles": "watch_compiles",
     "analysis.retraces.watch": "Retrace watch_retraces",
     "backend": "backend device init_device",
-    "capture.call": "static",
+    "call.resolving": "static",
     "core.table": "Table",
     "draw.picture": "Picture write_graph",
     "draw.whole": "Graph",
+    "fronts.comparing": "compare",
     "fronts.dump": "dump_hlo_graph dump_jaxpr",
     "fronts.pinning": "assert_pinned",
-    "fronts.probing": "compare probe",
+    "fronts.probing": "probe",
     "fronts.profiling": "Profile load_profile profile",
     "fronts.program": "Program assert_same_program load_hlo show trace",
     "pytree.cast": "tree_cast",

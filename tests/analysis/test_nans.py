@@ -165,7 +165,7 @@ def test_a_norm_at_zero(length):
     assert "`norm` is taken at zero" in str(report)
     assert "where" not in report.hint
     assert "taken at zero" in jl.find_nan(lambda x: x / length(x), jnp.zeros(3)).hint
-    assert jl.find_nan(lambda x: x / x, 0.0).hint is None
+    assert jl.find_nan(lambda x: x / x, jnp.float32(0)).hint is None
 
 
 def test_the_backward_pass_of_a_scan_counts_as_the_forward_pass():

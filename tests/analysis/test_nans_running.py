@@ -65,7 +65,7 @@ def test_numpy_moves_as_xla_does():
 
 
 def test_subnormal_numbers_are_left_to_xla():
-    assert jl.find_nan(lambda x: (x * x) / (x * x), np.float32([1, 1e-20])).operands == (0, 0)
+    assert jl.find_nan(lambda x: (x * x) / (x * x), jnp.float32([1, 1e-20])).operands == (0, 0)
 
 
 def test_the_compiles_do_not_grow_with_the_shapes(monkeypatch):
@@ -123,4 +123,4 @@ def test_it_says_when_fusing_moves_the_nan():
 
     report = jl.find_nan(fun, np.float32([1, -1]))
     assert report.output == "result[0]"
-    assert "not sure that this is the one you saw. Compiled as a whole, fun has a NaN in result[1]" in report.hint
+    assert "not sure that this is the one you saw. The plain call has a NaN in result[1]" in report.hint

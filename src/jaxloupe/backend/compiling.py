@@ -43,7 +43,7 @@ def jit(
 
 
 def tf_function(func: Callable[..., Any] | None = None, jit_compile: bool = False, **kwargs: Any) -> Callable[..., Any]:
-    """`tf.function` for calls with TensorFlow's tensors. Other calls run the function as it is."""
+    """Applies `tf.function` for calls with TensorFlow's tensors. Other calls run the function as it is."""
     return jit(func, jax=False, torch=False, jit_compile=jit_compile, **kwargs)
 
 
@@ -55,8 +55,8 @@ def _compiled_for(
 
     @functools.cache
     def compiled(framework: Framework) -> Callable[..., Any]:
-        own = {name: value for name, value in options.items() if framework.takes_option(name, value)}
-        return framework.compiled(func, **own) if framework in enabled else func
+        known = {name: value for name, value in options.items() if framework.takes_option(name, value)}
+        return framework.compiled(func, **known) if framework in enabled else func
 
     @functools.wraps(func, updated=())
     def dispatched(*args: Any, **kwargs: Any) -> Any:
@@ -66,7 +66,7 @@ def _compiled_for(
 
 
 def try_jit_jax(f: F) -> F:
-    """`jax.jit(f)` if that works, and otherwise `f`.
+    """Returns a function that runs `jax.jit(f)` if that works, and otherwise `f`.
 
     Whether it works shows only in a call. After a call that fails under `jit` and succeeds without, `f` runs as it is.
     If it fails both ways, the error is that of the plain call.

@@ -8,17 +8,20 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 
 from jaxloupe.backend.adapters import FRAMEWORKS, JAX, NUMPY, owner_of
 from jaxloupe.backend.adapters.base import Framework
+from jaxloupe.backend.arguments import commit, converted_arguments
 from jaxloupe.backend.device_names import DeviceName, parse_device
-from jaxloupe.backend.trees import map_arrays
 
 T = TypeVar("T")
 
 
 def str_to_jax_device(device: str) -> jax.Device:
-    """The JAX device that a string such as `"cpu"`, `"cpu:3"`, `"gpu:0"`, `"cuda:1"` or `"tpu"` names, in any case.
+    """Returns the JAX device that a string such as `"cpu"`, `"cpu:3"`, `"gpu:0"` or `"tpu"` names, in any case.
+
+    `"cuda"` means `"gpu"`.
 
     Raises:
         ValueError: The string is malformed, or JAX has no such device in this process.
@@ -41,14 +44,15 @@ def _no_such_device(text: str) -> ValueError:
 
 
 def _devices_named(text: str) -> dict[Framework, Any]:
-    """For each imported framework that has it."""
-    name, imported = parse_device(text), [framework for framework in FRAMEWORKS if framework.is_imported]
-    found = {framework: framework.find_device(name) for framework in imported}
-    if not any(found.values()):
+    """Returns the device of that name in each imported framework that has it."""
+    name = parse_device(text)
+    devices = {framework: framework.find_device(name) for framework in FRAMEWORKS if framework.is_imported}
+    if not any(devices.values()):
         raise _no_such_device(text)
-    if name.kind == "cpu":  # Only JAX divides the CPU.
-        found = {framework: own or framework.find_device(DeviceName("cpu", 0)) for framework, own in found.items()}
-    return {framework: own for framework, own in found.items() if own is not None}
+    if name.kind == "cpu":  # Only JAX divides the CPU, so the others have one for all of its parts.
+        for framework in devices:
+            devices[framework] = devices[framework] or framework.find_device(DeviceName("cpu", 0))
+    return {framework: device for framework, device in devices.items() if device is not None}
 
 
 class _Entered(threading.local):
@@ -80,8 +84,9 @@ class device:
 
     def __enter__(self) -> device:
         with contextlib.ExitStack() as stack:
-            for framework, own in ({} if self._name is None else _devices_named(self._name)).items():
-                stack.enter_context(framework.placing(own))
+            devices = {} if self._name is None else _devices_named(self._name)
+            for framework, target in devices.items():
+                stack.enter_context(framework.placing(target))
             _entered.stacks.append(stack.pop_all())
         return self
 
@@ -89,15 +94,16 @@ class device:
         _entered.stacks.pop().close()
 
 
-_placing = device
+_placing = device  # `func_on_device` has an argument of that name.
 _NOT_GIVEN: Any = object()
 
 
 def func_on_device(
     func: Callable[..., T] = _NOT_GIVEN, device: str | None = _NOT_GIVEN, /, *args: Any, **kwargs: Any
 ) -> T:
-    """`func(*args, **kwargs)` inside `device(device)`, with the arrays among the arguments moved there.
+    """Calls `func(*args, **kwargs)` inside `device(device)`, with the arrays among the arguments moved there.
 
+    An update that `func` makes to an argument, such as to NNX state, is kept, on the device where that state was.
     NumPy arrays stay NumPy arrays. If `device` is given by position, a `device=` keyword is passed on to `func`.
 
     Examples:
@@ -122,4 +128,21 @@ def func_on_device(
         return owner.moved(leaf, devices[owner])
 
     with _placing(device):
-        return func(*map_arrays(moved, args), **dict(zip(kwargs, map_arrays(moved, kwargs.values()), strict=True)))
+        arguments = converted_arguments([*args, *kwargs.values()], moved)
+        result = func(*arguments.values[: len(args)], **dict(zip(kwargs, arguments.values[len(args) :], strict=True)))
+    commit(arguments, _moved_back)
+    return result
+
+
+def _moved_back(new: Any, old: Any) -> Any:
+    """Puts a JAX array that the function has stored in an argument where the one that it replaces was."""
+    if not all(JAX.owns(array) and not JAX.is_traced(array) for array in (new, old)) or new.shape != old.shape:
+        return new
+    if old.committed:
+        return jax.device_put(new, old.sharding)
+    # Only by way of the host does an array become free again to follow the others in a computation.
+    with jax.default_device(old.device):
+        if jax.dtypes.issubdtype(new.dtype, jax.dtypes.prng_key):
+            words = jax.device_put(np.asarray(jax.random.key_data(new)))
+            return jax.random.wrap_key_data(words, impl=jax.random.key_impl(new))
+        return jax.device_put(new.item() if new.weak_type and not new.shape else np.asarray(new))

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxloupe.backend.adapters import owner_of
+from jaxloupe.backend.arguments import commit, converted_arguments
 from jaxloupe.backend.trees import map_arrays
 
 P = ParamSpec("P")
@@ -23,8 +24,8 @@ def full_precision(fun: Callable[P, T]) -> Callable[P, T]:
     """Runs `fun` with its float16 and bfloat16 arguments raised to float32, and casts float32 results back.
 
     If `fun` is a pytree, such as an Equinox model, its own arrays are raised too; a `torch.nn.Module`'s are not.
-    Without half-precision arrays
-    nothing is cast, and with both kinds the results stay float32. Gradients flow through the casts.
+    Without half-precision arrays nothing is cast, and with both kinds the results stay float32. Gradients flow through
+    the casts. An update to an argument, such as to NNX state, is kept, in the dtype that the state had.
 
     Examples:
         >>> x = jnp.full(2, 300, "float16")
@@ -47,8 +48,17 @@ def full_precision(fun: Callable[P, T]) -> Callable[P, T]:
             owner = owner_of(leaf)
             return owner.cast(leaf, next(iter(halves))) if owner and owner.dtype_of(leaf) == _SINGLE else leaf
 
-        wide_fun, *wide_args = map_arrays(raised, (fun, *args))
-        result = wide_fun(*wide_args, **dict(zip(kwargs, map_arrays(raised, kwargs.values()), strict=True)))
+        def stored(new: Any, old: Any) -> Any:
+            """State keeps its dtype, so a float32 statistic beside bfloat16 weights stays float32."""
+            owner, old_owner = owner_of(new), owner_of(old)
+            if owner is None or old_owner is None or old_owner.dtype_of(old) not in _HALVES:
+                return new
+            return owner.cast(new, old_owner.dtype_of(old)) if owner.dtype_of(new) == _SINGLE else new
+
+        arguments = converted_arguments([fun, *args, *kwargs.values()], raised)
+        wide_fun, *wide = arguments.values
+        result = wide_fun(*wide[: len(args)], **dict(zip(kwargs, wide[len(args) :], strict=True)))
+        commit(arguments, stored)
         return map_arrays(lowered, [result])[0] if len(halves) == 1 else result
 
     return bridged

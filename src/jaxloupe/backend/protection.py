@@ -11,11 +11,11 @@ _Byte = ctypes.c_char * 1
 
 # Opening a pipe takes as long as a whole conversion. One is out of here while in use, and returns only if empty.
 _idle_pipes = collections.defaultdict[int, list[tuple[FileIO, FileIO]]](list)
-"""By process, since a fork shares them."""
+"""They are kept by process id, since a fork shares them."""
 
 
 def is_write_protected(address: int) -> bool:
-    """The system refuses to rewrite a byte there with its own value."""
+    """Returns whether the system refuses to rewrite the byte there with its own value."""
     byte, idle = _Byte.from_address(address), _idle_pipes[os.getpid()]
     try:
         reader, writer = idle.pop()

@@ -4,34 +4,40 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import jax
-from jax.tree_util import SequenceKey
+import numpy as np
+from jax.extend.core import jaxpr_as_fun
 
-from jaxloupe._compat import jits
-from jaxloupe._compat.jaxprs import definition_of, opened
+from jaxloupe._compat import jaxprs, jits, rebuilding, tracers
 from jaxloupe._compat.lowering import LoweringConfig
-from jaxloupe.capture.call import Call, Static, resolve_call
+from jaxloupe.call.leaves import FlatTrees, Leaf
+from jaxloupe.call.reach import Part, data_and_code_parts, reachable
+from jaxloupe.call.resolving import Call, Static, resolve_call
+from jaxloupe.call.running import roots_of
+from jaxloupe.call.snapshot import MAX_CAPTURED_OBJECTS, Snapshot
 from jaxloupe.capture.constants import digests_of_writable_constants
 from jaxloupe.capture.frames import frame_at, may_be_users
-from jaxloupe.capture.holding import PYTHON_NUMBERS, attempts, is_traceable
+from jaxloupe.capture.holding import attempts, is_unchanged_by_tracing
 from jaxloupe.capture.interception import make_call, record
-from jaxloupe.capture.leaves import FlatTrees, Leaf
 from jaxloupe.capture.origins import OriginReader
+from jaxloupe.capture.outputs import JitOutputs, OutputGroups, Outputs, PlainOutputs
 from jaxloupe.capture.outside_code import OutsideCode, read_outside_code
 from jaxloupe.capture.packages import own_packages, users_definition
 from jaxloupe.capture.recorder import Recorder
-from jaxloupe.capture.shardings import ShardingPrefix, Slot
 from jaxloupe.core.collector import without_full_collections
 from jaxloupe.core.nesting import refusing_overflow
 from jaxloupe.core.origin import NO_LINE, Path, Shape
+from jaxloupe.errors import JaxloupeError
 from jaxloupe.frameworks import equinox, nnx
 
 
 @dataclasses.dataclass(frozen=True)
 class Capture:
+    """A traced call, with the names of its inputs and outputs, and the means to read its equations' origins."""
+
     name: str
     users_definition: tuple[str, int] | None
     fixed: tuple[tuple[str, Any], ...]
@@ -40,9 +46,9 @@ class Capture:
     inputs: tuple[str, ...]
     input_paths: tuple[Path, ...]
     state_paths: frozenset[Path]
-    """Of what a model or an optimizer holds besides parameters."""
+    """The paths of what a model or an optimizer holds besides parameters."""
     parameters: dict[Path, Shape]
-    """Those of the Equinox and NNX modules among the arguments."""
+    """The parameters of the Equinox and NNX modules among the arguments."""
     outputs: tuple[str, ...]
     nnx_inputs: tuple[str, ...]
     held: tuple[str, ...]
@@ -58,178 +64,192 @@ class Capture:
         return dataclasses.replace(self, origins=self.origins.including(packages))
 
 
+class PlainCapture(NamedTuple):
+    capture: Capture
+    inputs: list[Any]
+    """A value for each input of the Jaxpr."""
+    commit: Callable[[Sequence[Any]], Any]
+    """Takes the Jaxpr's outputs, changes the user's objects as the plain call would, and returns its result."""
+
+
 @without_full_collections()
 @refusing_overflow()
 def capture(fun: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Capture:
-    """For a program that may be compared later, when its callbacks and rules read other values."""
-    captured = capture_with_inputs(resolve_call(fun, args, kwargs))[0]
+    """Traces a call, and reads its callbacks and derivative rules now, since they may be compared later."""
+    captured, _ = capture_with_inputs(resolve_call(fun, args, kwargs))
     code = read_outside_code(captured.traced.jaxpr, captured.origins.packages)
     return dataclasses.replace(captured, outside_code=code)
 
 
 @without_full_collections()
 @refusing_overflow()
-def capture_with_inputs(call: Call, new_recorder: Callable[[], Recorder] = Recorder) -> tuple[Capture, list[Any]]:
-    """A capture keeps no argument's array alive, so whoever means to run it gets them beside it."""
-    # To jax.jit and Equinox an NNX object is a plain pytree, and the program shown must be the one they run.
-    split_nnx = call.jit is None or call.jit.library == "nnx"
-    flat = _flattened(call, split_nnx)
-    for leaf in flat.leaves:
-        if call.arguments[leaf.tree].bound:
-            leaf.path = equinox.without_wrapper_fields(leaf.path)
-
+def capture_with_inputs(call: Call) -> tuple[Capture, list[Any]]:
+    """Traces a call as `jit` would. A capture keeps no argument's array alive, so the inputs come beside it."""
+    flat = _flattened(call, call.splits_nnx)
     plans = attempts(call, flat.leaves)
     for is_traced in plans:
+        attempt = _Attempt(call, flat, is_traced, Recorder(), JitOutputs)
         try:
-            attempt = _Attempt(call, flat, is_traced, split_nnx, new_recorder())
-            captured, inputs = attempt.run()
+            captured = attempt.run()
             break
         except Exception:  # Code that needs a concrete number can fail in any way at all.
             if is_traced is plans[-1]:
                 raise
     attempt.recorder.caches.warn(call, captured.traced.jaxpr)
-    return captured, inputs
+    return captured, [leaf.value for leaf in attempt.inputs]
+
+
+@without_full_collections()
+@refusing_overflow()
+def capture_plain_call(call: Call, recorder: Recorder) -> PlainCapture:
+    """Traces a call so that running the Jaxpr, and committing its outputs, does what the call itself would do.
+
+    A jitted function is not entered, and Python numbers reach the function as they are.
+    """
+    assert call.jit is None
+    flat = _flattened(call, split_nnx=True)
+    is_traced = [is_unchanged_by_tracing(leaf.value) for leaf in flat.leaves]
+    attempt = _Attempt(call, flat, is_traced, recorder, PlainOutputs)
+    captured = attempt.run()
+    recorder.caches.warn(call, captured.traced.jaxpr)
+    assert isinstance(attempt.outputs, PlainOutputs)
+    inputs = [*rebuilding.closed_over_tracers(captured.traced), *(leaf.value for leaf in attempt.inputs)]
+    return PlainCapture(captured, inputs, attempt.outputs.outcome.commit)
 
 
 def _flattened(call: Call, split_nnx: bool) -> FlatTrees:
-    return FlatTrees([((argument.name,), argument.value) for argument in call.arguments], split_nnx=split_nnx)
+    flat = FlatTrees([((argument.name,), argument.value) for argument in call.arguments], split_nnx=split_nnx)
+    for leaf in flat.leaves:
+        if call.arguments[leaf.tree].bound:
+            leaf.path = equinox.without_wrapper_fields(leaf.path)
+    return flat
 
 
 def definition_line(capture: Capture) -> str:
-    """Where the traced function is defined, which is as near as an argument has to a line."""
-    place = definition_of(opened(capture.traced.jaxpr))
+    """Returns where the traced function is defined, which is as near as an argument has to a line."""
+    place = jaxprs.definition_of(jaxprs.opened(capture.traced.jaxpr))
     if place and not may_be_users(place[0]):  # JAX stops at Equinox's wrappers.
         place = capture.users_definition or place
     return NO_LINE if place is None else str(frame_at(*place, capture.name))
 
 
 class _Attempt:
-    def __init__(self, call: Call, flat: FlatTrees, is_traced: list[bool], split_nnx: bool, recorder: Recorder) -> None:
-        self._call, self._flat, self._is_traced, self._split_nnx = call, flat, is_traced, split_nnx
-        self._inputs = list(itertools.compress(flat.leaves, is_traced))
-        self._outputs: list[str] = []
+    """One trace of a call, in which some leaves of the arguments are traced and the others held."""
+
+    def __init__(
+        self, call: Call, flat: FlatTrees, is_traced: list[bool], recorder: Recorder, outputs: type[Outputs]
+    ) -> None:
+        self._call, self._flat, self._is_traced = call, flat, is_traced
+        self.inputs = list(itertools.compress(flat.leaves, is_traced))
+        self._held = [leaf for leaf, traced in zip(flat.leaves, is_traced, strict=True) if not traced]
         self.recorder = recorder
+        unreached = [leaf.value for leaf in self.inputs if isinstance(leaf.value, np.ndarray)]
+        self._snapshot = Snapshot(roots_of(call), really_runs=False, ignoring=unreached)
+        self.outputs = outputs(call, self.inputs, self._snapshot)
 
-        jit = call.jit
-        self._in_shardings = self._spread_in_shardings()
-        self._out_prefix = ShardingPrefix(jit and jit.out_shardings, "out_shardings")
-        # Shardings must be given before the outputs are known, so outputs are returned in one group for each.
-        self._slots: list[Slot] = [
-            *self._out_prefix.slots,
-            *dict.fromkeys((None, s) for s in (None, *self._in_shardings)),
-        ]
-
-    def _spread_in_shardings(self) -> list[Any]:
-        jit = self._call.jit
-        if jit is None or jit.in_shardings is None:
-            return [None] * len(self._inputs)
-        prefix = ShardingPrefix(jit.in_shardings, "in_shardings")
-        keys = {id(argument): (SequenceKey(i),) for i, argument in enumerate(self._call.jit_arguments)}
-        outer = [keys.get(id(argument)) for argument in self._call.arguments]
-        return [None if (key := outer[leaf.tree]) is None else prefix.slot_of(leaf, key)[1] for leaf in self._inputs]
-
-    def run(self) -> tuple[Capture, list[Any]]:
+    def run(self) -> Capture:
         call = self._call
+        with self._snapshot, nnx.explaining_captured_state(self._uncarried_models):
+            traced = record(self.recorder, lambda: self._traced(self._evaluate))
+        paths = self._paths_by_variable(traced)
+        # Tags name arrays by the ids of this trace's variables, so it must live as long as the capture.
+        as_written = traced
+        if nnx.has_hijax_variables(traced.jaxpr):
+            traced = self._without_hijax(traced)
 
-        def flat_fun(*arrays: Any) -> Any:
-            return self._evaluate(arrays)
-
-        names = [leaf.name for leaf in self._inputs]
-        jits.pose_as(flat_fun, call.fun, call.name, names)
-        options = dict(call.jit.options) if call.jit else {}
-        options["donate_argnums"] = [i for i, leaf in enumerate(self._inputs) if self._is_donated(leaf)]
-        out_shardings = tuple(sharding for _, sharding in self._slots)
-        if any(sharding is not None for sharding in out_shardings):
-            options |= {"in_shardings": tuple(self._in_shardings), "out_shardings": out_shardings}
-        values = [leaf.value for leaf in self._inputs]
-        traced = record(self.recorder, lambda: jax.jit(flat_fun, **options).trace(*values))
-
-        # Tracers that the function closes over, if we are inside another trace, come first.
-        invars = opened(traced.jaxpr).invars
-        closed_over = len(invars) - len(names)
-        paths = {id(var): leaf.path for var, leaf in zip(invars[closed_over:], self._inputs, strict=True)}
-        captured = Capture(
+        captured_names = [f"captured{i}" for i in range(len(rebuilding.closed_over_tracers(traced)))]
+        return Capture(
             name=call.name,
             users_definition=users_definition(call),
-            fixed=(("self", call.fun), *self._fixed_leaves()),
+            fixed=(("self", call.fun), *((leaf.name, _unmarked(leaf.value)) for leaf in self._held)),
             traced=traced,
-            inputs=(*(f"captured{i}" for i in range(closed_over)), *names),
-            input_paths=tuple(leaf.path for leaf in self._inputs),
-            state_paths=frozenset(leaf.path for leaf in self._inputs if leaf.is_state),
+            inputs=(*captured_names, *(leaf.name for leaf in self.inputs)),
+            input_paths=tuple(leaf.path for leaf in self.inputs),
+            state_paths=frozenset(leaf.path for leaf in self.inputs if leaf.is_state),
             parameters=self._parameters(),
-            outputs=tuple(self._outputs),
-            nnx_inputs=tuple(leaf.name for leaf in self._inputs if leaf.nnx_entry),
-            held=self._held(),
+            outputs=tuple(self.outputs.names),
+            nnx_inputs=tuple(leaf.name for leaf in self.inputs if leaf.nnx_entry),
+            held=tuple(leaf.name for leaf in self._held if not self._is_wrapper_setting(leaf)),
             constant_digests=digests_of_writable_constants(traced.jaxpr),
             origins=OriginReader(
-                traced.jaxpr, paths | self.recorder.input_paths, self.recorder.lookalikes(), own_packages(call)
+                as_written.jaxpr, paths | self.recorder.input_paths, self.recorder.lookalikes(), own_packages(call)
             ),
             config=LoweringConfig(),
             quiet_donation=call.jit is not None and call.jit.quiet_donation,
             jit_library=call.jit.library if call.jit else None,
         )
-        return captured, values
+
+    def _traced(self, evaluate: Callable[[Sequence[Any]], OutputGroups]) -> jax.stages.Traced:
+        call = self._call
+
+        def flat_fun(*arrays: Any) -> OutputGroups:
+            return evaluate(arrays)
+
+        jits.pose_as(flat_fun, call.fun, call.name, [leaf.name for leaf in self.inputs])
+        options = (call.jit.options if call.jit else {}) | self.outputs.jit_options
+        donated = [position for position, leaf in enumerate(self.inputs) if call.arguments[leaf.tree].donated]
+        return jax.jit(flat_fun, donate_argnums=donated, **options).trace(*(leaf.value for leaf in self.inputs))
+
+    def _evaluate(self, arrays: Sequence[Any]) -> OutputGroups:
+        traced_values = iter(arrays)
+        values = []
+        for leaf, is_traced in zip(self._flat.leaves, self._is_traced, strict=True):
+            values.append(next(traced_values) if is_traced else _unmarked(leaf.value))
+        arguments = self._flat.rebuild(values)
+        for argument, tree in zip(self._call.arguments, arguments.trees, strict=True):
+            self.recorder.name_argument(argument.name, tree)
+        return self.outputs.collect(lambda: make_call(self._call, arguments.trees), arguments, arrays)
+
+    def _uncarried_models(self) -> list[str]:
+        """Returns the names of the outermost NNX objects that are closed over, or are inside plain objects."""
+        arguments = [argument.value for argument in self._call.arguments]
+        carried = set(map(id, jax.tree.leaves(arguments, lambda node: isinstance(node, nnx.node_types()))))
+
+        def parts_outside_models(part: Part) -> Iterable[Part]:
+            return () if isinstance(part.value, nnx.node_types()) else data_and_code_parts(part)
+
+        parts = itertools.islice(reachable(roots_of(self._call), parts_outside_models), MAX_CAPTURED_OBJECTS)
+        return [
+            part.name for part in parts if isinstance(part.value, nnx.node_types()) and id(part.value) not in carried
+        ]
+
+    def _without_hijax(self, traced: jax.stages.Traced) -> jax.stages.Traced:
+        """Returns the program as JAX lowers it, where reading or writing a Variable is no operation any more."""
+        closed_over = rebuilding.closed_over_tracers(traced)  # An old JAX has closed-over Variables among these.
+        if any(map(nnx.is_hijax, closed_over)) and nnx.sets_hijax_variables(traced.jaxpr):
+            raise JaxloupeError(
+                f"{self._call.name} closes over NNX Variables with hijax=True, and a change to those cannot be"
+                " carried. Pass the model as an argument."
+            )
+        lowered = jaxpr_as_fun(tracers.without_hijax(traced))
+        treedef: Any = jax.tree.structure(traced.out_info)
+
+        def evaluate(arrays: Sequence[Any]) -> OutputGroups:
+            outer = [nnx.readable(value).get_raw_value() if nnx.is_hijax(value) else value for value in closed_over]
+            # Ahead of its own outputs, it returns the contents of those Variables.
+            outputs = lowered(*jax.tree.leaves(outer), *arrays)
+            groups = jax.tree.unflatten(treedef, outputs[len(outputs) - treedef.num_leaves :])
+            return self.outputs.without_unchanged_state(groups, arrays)
+
+        return self._traced(evaluate)
+
+    def _paths_by_variable(self, traced: jax.stages.Traced) -> dict[int, Path]:
+        # Tracers that the function closes over, if we are inside another trace, come first.
+        variables = jaxprs.opened(traced.jaxpr).invars[len(rebuilding.closed_over_tracers(traced)) :]
+        return {id(variable): leaf.path for variable, leaf in zip(variables, self.inputs, strict=True)}
 
     def _parameters(self) -> dict[Path, Shape]:
-        """Only a split of NNX's objects tells its `Param`s, and finds their ties."""
+        # Only a split of NNX's objects tells its `Param`s, and finds their ties.
         is_unsplit = any("nnx" in leaf.inside for leaf in self._flat.leaves)
-        flat = _flattened(self._call, True) if is_unsplit else self._flat
-        return {equinox.without_wrapper_fields(own.path): own.value.shape for own in flat.leaves if own.is_parameter}
+        leaves = (_flattened(self._call, split_nnx=True) if is_unsplit else self._flat).leaves
+        return {equinox.without_wrapper_fields(leaf.path): leaf.value.shape for leaf in leaves if leaf.is_parameter}
 
-    def _is_donated(self, leaf: Leaf) -> bool:
-        return self._call.arguments[leaf.tree].donated
+    def _is_wrapper_setting(self, leaf: Leaf) -> bool:
+        """Returns whether it belongs to one of Equinox's transformations, and so is no argument of the user's."""
+        argument = self._call.arguments[leaf.tree]
+        is_wrapper = argument.bound and equinox.is_wrapper(type(argument.value))
+        return is_wrapper and (len(leaf.path) == 1 or leaf.path[1].startswith("._"))
 
-    def _fixed_leaves(self) -> Iterator[tuple[str, Any]]:
-        for leaf, traced in zip(self._flat.leaves, self._is_traced, strict=True):
-            if not traced:
-                yield leaf.name, leaf.value.value if isinstance(leaf.value, Static) else leaf.value
 
-    def _held(self) -> tuple[str, ...]:
-        def is_wrapper_setting(leaf: Leaf) -> bool:
-            argument = self._call.arguments[leaf.tree]
-            is_wrapper = argument.bound and equinox.is_wrapper(type(argument.value))
-            return is_wrapper and (len(leaf.path) == 1 or leaf.path[1].startswith("._"))
-
-        leaves = zip(self._flat.leaves, self._is_traced, strict=True)
-        return tuple(leaf.name for leaf, traced in leaves if not traced and not is_wrapper_setting(leaf))
-
-    def _evaluate(self, arrays: Sequence[Any]) -> tuple[list[Any], ...]:
-        call, tracers = self._call, iter(arrays)
-        fixed = (value for _, value in self._fixed_leaves())
-        values = [next(tracers if traced else fixed) for traced in self._is_traced]
-        trees, nnx_nodes = self._flat.rebuild(values)
-        for argument, tree in zip(call.arguments, trees, strict=True):
-            self.recorder.name_argument(argument.name, tree)
-
-        result = nnx.with_traced_attributes_as_data(make_call(call, trees))
-        results = list(filter(self._is_output, FlatTrees([(("result",), result)], split_nnx=self._split_nnx).leaves))
-        groups: dict[Slot, list[Leaf]] = {slot: [] for slot in self._slots}
-        for leaf in results:
-            groups[self._out_prefix.slot_of(leaf)].append(leaf)
-        for leaf, sharding in self._changed_state(nnx_nodes, arrays, results):
-            groups[None, sharding].append(leaf)
-        self._outputs = [leaf.name for group in groups.values() for leaf in group]
-        return tuple([leaf.value for leaf in group] for group in groups.values())
-
-    def _is_output(self, leaf: Leaf) -> bool:
-        if type(leaf.value) not in PYTHON_NUMBERS:
-            return is_traceable(leaf.value) and not isinstance(leaf.value, jax.ShapeDtypeStruct)
-        jit = self._call.jit
-        return "equinox" not in leaf.inside if jit is None else jit.library != "equinox"
-
-    def _changed_state(
-        self, nnx_nodes: list[tuple[Path, Any]], arrays: Sequence[Any], results: list[Leaf]
-    ) -> list[tuple[Leaf, Any]]:
-        """NNX state that the call wrote, and donated state, which the caller must be given back."""
-        before = {leaf.path: i for i, leaf in enumerate(self._inputs)}
-        returned = {id(leaf.value) for leaf in results if leaf.nnx_entry is not None}
-        changed = []
-        for leaf in FlatTrees(nnx_nodes, split_nnx=True).leaves:
-            if id(leaf.value) in returned or not self._is_output(leaf) or isinstance(leaf.value, jax.Ref):
-                continue
-            i = before.get(leaf.path)
-            if i is None:
-                changed.append((leaf, None))
-            elif leaf.value is not arrays[i] or self._is_donated(self._inputs[i]):
-                changed.append((leaf, self._in_shardings[i]))
-        return changed
+def _unmarked(value: Any) -> Any:
+    return value.value if isinstance(value, Static) else value

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxloupe.capture.frames import is_users_class, is_users_module
-from jaxloupe.core.functions import names_in
+from jaxloupe.core.functions import closure_of, names_in
 
 _ANY_KEYWORD = "**"
 _DOTS = ("LOAD_ATTR", "LOAD_METHOD")
@@ -41,94 +41,125 @@ class Names(NamedTuple):
 
 
 def names_of(code: types.CodeType) -> Names:
-    # Python keeps the keywords of a call as a constant tuple.
-    keywords = {name for own in code.co_consts if type(own) is tuple for name in own if type(name) is str}
-    if dis.opmap["DICT_MERGE"] in code.co_code[::2]:
+    keywords: set[str] = set()
+    for constant in code.co_consts:
+        if type(constant) is tuple:  # Python keeps the keywords of a call as a constant tuple.
+            keywords.update(name for name in constant if type(name) is str)
+    if _has_operation(code, "DICT_MERGE"):
         keywords.add(_ANY_KEYWORD)
     return Names(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount], frozenset(keywords))
 
 
-def keyword_places(found: list[Names]) -> list[tuple[tuple[int, str], ...]]:
-    """For each function, the parameters that another may pass by keyword. The names of the rest do not matter."""
-    passed = Counter(keyword for names in found for keyword in names.keywords)
-
-    def is_passed(name: str, names: Names) -> bool:
-        return any(passed[keyword] > (keyword in names.keywords) for keyword in (name, _ANY_KEYWORD))
-
-    places = (tuple((i, name) for i, name in enumerate(own.parameters) if is_passed(name, own)) for own in found)
-    return list(filter(None, places))
+def _has_operation(code: types.CodeType, operation: str) -> bool:
+    return dis.opmap[operation] in code.co_code[::2]
 
 
-def passed_on(found: Sequence[Names], taken: set[tuple[str, str]]) -> list[Any]:
-    """The attributes of what one function holds and another may read. They are added to `taken`."""
-    if not (spaces := {names.space.name: names.space.values for names in found if names.space}):
+def keyword_places(all_names: list[Names]) -> list[tuple[tuple[int, str], ...]]:
+    """Returns each function's parameters that another may pass by keyword. The names of the rest do not matter."""
+    passers = Counter(keyword for names in all_names for keyword in names.keywords)
+
+    def is_passed_by_another(parameter: str, names: Names) -> bool:
+        return any(passers[keyword] > int(keyword in names.keywords) for keyword in (parameter, _ANY_KEYWORD))
+
+    places = []
+    for names in all_names:
+        passed = tuple(place for place in enumerate(names.parameters) if is_passed_by_another(place[1], names))
+        if passed:
+            places.append(passed)
+    return places
+
+
+def passed_on(all_names: Sequence[Names], taken: set[tuple[str, str]]) -> list[Any]:
+    """Returns the attributes of what one function holds and another may read, and adds their names to `taken`."""
+    namespaces = {names.space.name: names.space.values for names in all_names if names.space}
+    if not namespaces:
         return []
-    taken.update(*(names.taken for names in found))
-    steps = (step for names in found if names.code for step in dis.get_instructions(names.code))
-    attributes = dict.fromkeys(step.argval for step in steps if step.opname in _DOTS)
-    pairs = [(own, name) for own in spaces for name in attributes if name in spaces[own] and (own, name) not in taken]
-    taken.update(pairs)
-    return [spaces[own][name] for own, name in pairs]
+    attributes: dict[str, None] = {}
+    for names in all_names:
+        taken.update(names.taken)
+        for instruction in dis.get_instructions(names.code) if names.code else ():
+            if instruction.opname in _DOTS:
+                attributes[instruction.argval] = None
+
+    values = []
+    for owner, namespace in namespaces.items():
+        for attribute in attributes:
+            if attribute in namespace and (owner, attribute) not in taken:
+                taken.add((owner, attribute))
+                values.append(namespace[attribute])
+    return values
 
 
 def reads_of(
-    fun: types.FunctionType, is_users: Callable[[str], bool], found: list[Names]
+    fun: types.FunctionType, is_users: Callable[[str], bool], all_names: list[Names]
 ) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-    """What it closes over, and what it reads of globals, modules and the environment. It adds to `found`."""
+    """Returns what it closes over, and what it reads of globals, modules and the environment.
+
+    The attributes that it takes from modules are noted in `all_names`.
+    """
     code, names = fun.__code__, names_in(fun.__code__)
-    held = list(zip(code.co_freevars, (cell.cell_contents for cell in fun.__closure__ or ()), strict=True))
-    read = [(name, fun.__globals__[name]) for name in names if name in fun.__globals__]
-    direct = [value for _, value in (*read, *held)]
-    modules = [own for own in (*direct, *_imported_by(fun, names)) if is_users_module(own, is_users)]
+    closure = list(closure_of(fun, strict=True).items())
+    reads = [(name, fun.__globals__[name]) for name in names if name in fun.__globals__]
+    direct = [value for _, value in (*reads, *closure)]
+    modules = [value for value in (*direct, *_imported_by(fun, names)) if is_users_module(value, is_users)]
     names += [constant for constant in code.co_consts if isinstance(constant, str)]  # For `getattr`.
     for module in modules:  # It grows by their submodules.
         taken = [(name, vars(module)[name]) for name in names if name in vars(module)]
-        found.append(Names(taken=frozenset((module.__name__, name) for name, _ in taken)))
-        modules += [own for _, own in taken if is_users_module(own, is_users) and own not in modules]
-        read += taken
-    whole = set(_passed_whole(code)) if modules else set()
+        all_names.append(Names(taken=frozenset((module.__name__, name) for name, _ in taken)))
+        modules += [value for _, value in taken if is_users_module(value, is_users) and value not in modules]
+        reads += taken
+    passed_whole = set(_passed_whole(code)) if modules else set()
 
-    def values(pairs: list[tuple[str, Any]]) -> tuple[Any, ...]:
-        """A module that it keeps to itself has nothing more to give."""
-        return tuple(
-            types.ModuleType(own.__name__) if is_users_module(own, is_users) and name not in whole else own
-            for name, own in pairs
-        )
+    def without_spent_module(name: str, value: Any) -> Any:
+        """A module that the function keeps to itself has nothing more to give, so an empty one stands for it."""
+        is_spent = is_users_module(value, is_users) and name not in passed_whole
+        return types.ModuleType(value.__name__) if is_spent else value
 
-    classes = (own for own in direct if isinstance(own, type) and is_users_class(own, is_users))
-    fields = [field for cls in classes if dataclasses.is_dataclass(cls) for field in dataclasses.fields(cls)]
-    return values(held), (*values(read), *factories(fields), *_environment_in(names))
+    fields: list[dataclasses.Field[Any]] = []
+    for value in direct:
+        if isinstance(value, type) and is_users_class(value, is_users) and dataclasses.is_dataclass(value):
+            fields += dataclasses.fields(value)
+    closed_over = tuple(itertools.starmap(without_spent_module, closure))
+    return closed_over, (*itertools.starmap(without_spent_module, reads), *factories(fields), *_environment_in(names))
 
 
 def factories(holders: Iterable[Any]) -> list[Any]:
-    """Of dataclass fields and defaultdicts, other than `list`, a lock and their kin."""
-    found = (holder.default_factory for holder in holders)
-    return [own for own in found if isinstance(own, types.FunctionType | types.MethodType | functools.partial)]
+    """Returns the default factories of dataclass fields and defaultdicts, other than `list`, a lock and their kin."""
+    python_callables = (types.FunctionType, types.MethodType, functools.partial)
+    return [holder.default_factory for holder in holders if isinstance(holder.default_factory, python_callables)]
+
+
+def _instructions(code: types.CodeType) -> list[dis.Instruction]:
+    return [instruction for instruction in dis.get_instructions(code) if instruction.opname != "EXTENDED_ARG"]
 
 
 def _passed_whole(code: types.CodeType) -> Iterator[str]:
-    """The names that are somewhere loaded with no dot after them, as `config` is in `helper(config)`."""
-    steps = (step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")
-    for step, following in itertools.pairwise(steps):
-        if isinstance(step.argval, types.CodeType):
-            yield from _passed_whole(step.argval)
-        elif step.opname in ("LOAD_DEREF", "LOAD_GLOBAL", *_DOTS) and following.opname not in _DOTS:
-            yield step.argval
+    """Yields the names that are somewhere loaded with no dot after them, as `config` is in `helper(config)`."""
+    for instruction, following in itertools.pairwise(_instructions(code)):
+        if isinstance(instruction.argval, types.CodeType):
+            yield from _passed_whole(instruction.argval)
+        elif instruction.opname in ("LOAD_DEREF", "LOAD_GLOBAL", *_DOTS) and following.opname not in _DOTS:
+            yield instruction.argval
 
 
 def _imported_by(fun: types.FunctionType, names: Sequence[str]) -> Iterator[types.ModuleType | None]:
-    """The loaded modules that an import inside it may name."""
+    """Yields the loaded modules that an import inside it may name."""
     yield from map(sys.modules.get, names)
-    steps = list(dis.get_instructions(fun)) if dis.opmap["IMPORT_NAME"] in fun.__code__.co_code[::2] else []
-    steps = [step for step in steps if step.opname != "EXTENDED_ARG"]
-    for level, step in zip(steps, steps[2:], strict=False):
-        if step.opname == "IMPORT_NAME":
-            package = (fun.__globals__.get("__package__") or "").rsplit(".", max(level.argval - 1, 0))[0]
-            module = ".".join(filter(None, [package * bool(level.argval), step.argval]))
-            inside = [f"{module}.{name}" for name in names]
-            yield from map(sys.modules.get, [module, *inside] if level.argval else inside)
+    instructions = _instructions(fun.__code__) if _has_operation(fun.__code__, "IMPORT_NAME") else []
+    # The number of leading dots is loaded two instructions before the import.
+    for dots, instruction in zip(instructions, instructions[2:], strict=False):
+        if instruction.opname != "IMPORT_NAME":
+            continue
+        module = instruction.argval
+        if dots.argval:
+            package = (fun.__globals__.get("__package__") or "").rsplit(".", dots.argval - 1)[0]
+            module = ".".join(filter(None, [package, module]))
+            yield sys.modules.get(module)
+        yield from (sys.modules.get(f"{module}.{name}") for name in names)
 
 
 def _environment_in(names: Sequence[str]) -> list[str]:
-    """`names` are a function's globals, attributes and strings."""
-    return [os.environ[name] for name in names if name in os.environ] if {"environ", "getenv"} & {*names} else []
+    """Returns the environment variables that a function may read. `names` are its globals, attributes and strings."""
+    if "environ" not in names and "getenv" not in names:
+        return []
+    return [os.environ[name] for name in names if name in os.environ]

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxloupe import frameworks
-from jaxloupe.capture.leaves import Leaf, nnx_path_of, walk
+from jaxloupe.call.leaves import Leaf, nnx_path_of, walk
 from jaxloupe.frameworks import nnx
 
 # Most attributes of a layer are these, and Flax's `isinstance` is slow.
@@ -18,7 +18,7 @@ _SETTINGS = {type(None), bool, int, float, str, types.FunctionType}
 
 
 def contents_of(tree: object) -> list[Leaf]:
-    """Of a pytree or an NNX graph, itself included."""
+    """Returns the modules and arrays in a pytree or an NNX graph, itself included."""
     # Any object of the user's comes by here: a dict with unsortable keys, a module half way through its __init__.
     # That it cannot be walked is no fault of the call.
     with contextlib.suppress(Exception):
@@ -33,9 +33,10 @@ def _walked(tree: object) -> Iterator[Leaf]:
             continue
         if isinstance(node.value, nnx_types):
             for parts, inner in nnx.walk(node.value):
-                if type(inner) not in _SETTINGS:
-                    value = inner.get_raw_value() if isinstance(inner, nnx.api().Variable) else inner
-                    if isinstance(value, wanted):
-                        yield Leaf(0, node.keys, node.path + nnx_path_of(parts), value, node.inside, (parts, inner))
+                if type(inner) in _SETTINGS:
+                    continue
+                value = nnx.readable(inner).get_raw_value() if nnx.is_variable(inner) else inner
+                if isinstance(value, wanted):
+                    yield Leaf(0, node.keys, node.path + nnx_path_of(parts), value, node.inside, (parts, inner))
         elif isinstance(node.value, wanted):
             yield node

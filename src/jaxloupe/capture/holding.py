@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from jaxloupe.capture.call import Call
-from jaxloupe.capture.leaves import Leaf
+from jaxloupe.call.leaves import Leaf
+from jaxloupe.call.resolving import Call
 from jaxloupe.pytree.leaves import is_array
 
 PYTHON_NUMBERS = (bool, int, float, complex)
@@ -39,8 +39,19 @@ def is_traceable(value: object) -> bool:
     return True
 
 
+def is_unchanged_by_tracing(value: object) -> bool:
+    """Returns whether a function that is not jitted computes the same from a tracer as from this leaf.
+
+    Python and NumPy compute with their own numbers in 64 bits or more, and JAX as a rule in 32. Equinox's jit takes a
+    ref, but not a tracer of one.
+    """
+    if type(value) in PYTHON_NUMBERS or isinstance(value, np.generic | jax.Ref) or not is_traceable(value):
+        return False
+    return not isinstance(value, np.ndarray) or jax.dtypes.canonicalize_dtype(value.dtype) == value.dtype
+
+
 def attempts(call: Call, leaves: Sequence[Leaf]) -> list[list[bool]]:
-    """For each attempt that differs from the one before: which leaves are traced."""
+    """Returns which leaves are traced, for each attempt that differs from the one before."""
     holds = [_hold(call, leaf) for leaf in leaves]
     levels = sorted({_Hold.ALWAYS, *holds} - {_Hold.NEVER})
     return [[hold > level for hold in holds] for level in levels]
@@ -48,17 +59,19 @@ def attempts(call: Call, leaves: Sequence[Leaf]) -> list[list[bool]]:
 
 def _hold(call: Call, leaf: Leaf) -> _Hold:
     value = leaf.value
-    python_number = type(value) in PYTHON_NUMBERS
-    if not python_number and not is_traceable(value):
+    library = call.jit.library if call.jit else None
+    is_python_number = type(value) in PYTHON_NUMBERS
+    if not is_python_number and not is_traceable(value):
         return _Hold.ALWAYS
-    if leaf.nnx_entry is not None or not (python_number or isinstance(value, np.generic)):
+    if library == "equinox" and isinstance(value, jax.Ref):
+        return _Hold.ALWAYS
+    is_number = is_python_number or isinstance(value, np.generic)
+    if not is_number or leaf.nnx_entry is not None:
         return _Hold.NEVER
-    if python_number:
-        if call.jit is None:
-            if type(value) is bool or "equinox" in leaf.inside or call.arguments[leaf.tree].bound:
-                return _Hold.ALWAYS
-        elif call.jit.library == "equinox":
+    if is_python_number:
+        is_setting = type(value) is bool or "equinox" in leaf.inside or call.arguments[leaf.tree].bound
+        if library == "equinox" or (library is None and is_setting):
             return _Hold.ALWAYS
-        elif "equinox" in leaf.inside:
+        if "equinox" in leaf.inside:
             return _Hold.WITH_INTS
     return _Hold.WITH_INTS if isinstance(value, int | np.integer | np.bool_) else _Hold.WITH_FLOATS

@@ -15,17 +15,21 @@ from typing import Any
 
 from jaxloupe._compat import jaxprs, jits, stacks
 from jaxloupe._compat.cache_context import cache_context
-from jaxloupe.capture.call import Call
+from jaxloupe.call.resolving import Call
 from jaxloupe.capture.comparison import differ
 from jaxloupe.capture.frames import installed_module, is_hidden, may_be_users
 from jaxloupe.core.functions import frames_from
+from jaxloupe.frameworks import nnx
 
 _cached_by_us_alone = weakref.WeakSet[Callable[..., Any]]()
 _generation = 0
 
 
 def tracing_context(job: str) -> AbstractContextManager[Any]:
-    """A new context makes JAX trace `jax.numpy` again too, so the last is kept while it can hold nothing stale."""
+    """Returns the cache context to trace under.
+
+    A new one makes JAX trace `jax.numpy` again too, so the last is kept while it can hold nothing stale.
+    """
     global _generation
     if _cached_by_us_alone:
         _generation += 1
@@ -41,23 +45,29 @@ class CacheCheck:
         self._stale: dict[str, None] = {}
 
     def check_inner(self, body: jaxprs.AnyJaxpr) -> None:
-        """For the `jit` that is being bound."""
+        """Compares the body of the `jit` that is being bound with what the user's calls have cached."""
         if id(body) in self._seen:
             return
         self._seen[id(body)] = body
         place = jaxprs.definition_of(jaxprs.opened(body))
-        if (place and is_hidden(place[0])) or (call := jits.running_jit_call()) is None:
+        if place and is_hidden(place[0]):
+            return
+        call = jits.running_jit_call()
+        if call is None:
             return
         cached = jits.cached_trace(call.trace)
         if cached is None and _is_of_users_function(body):
             _cached_by_us_alone.add(call.fun)
-        elif cached is not None and differ(body, cached, is_wrapped=False):
+        elif cached is not None and _differ(body, cached, is_wrapped=False):
             self._stale[jaxprs.function_name(jaxprs.opened(body))] = None
 
     def warn(self, call: Call, traced: jaxprs.AnyJaxpr) -> None:
-        if call.jit and call.trace_jitted and (cached := jits.cached_trace(call.trace_jitted)) is not None:
+        """Warns if the call, or a jitted function in it, would not run as `traced` shows it."""
+        cached = jits.cached_trace(call.trace_jitted) if call.trace_jitted else None
+        if call.jit and cached is not None:
             # All that it calls is part of what JAX has cached.
-            self._stale = {call.name: None} if differ(traced, cached, is_wrapped=call.jit.library != "jax") else {}
+            is_stale = _differ(traced, cached, is_wrapped=call.jit.library != "jax")
+            self._stale = {call.name: None} if is_stale else {}
         if self._stale:
             files = [frame.f_code.co_filename for frame in frames_from(sys._getframe())]
             warnings.warn(
@@ -68,8 +78,13 @@ class CacheCheck:
             )
 
 
+def _differ(ours: jaxprs.AnyJaxpr, cached: jaxprs.AnyJaxpr, *, is_wrapped: bool) -> bool:
+    # Our trace has arrays in the place of hijax Variables, so the two cannot be compared.
+    return not nnx.has_hijax_variables(cached) and differ(ours, cached, is_wrapped=is_wrapped)
+
+
 def _is_of_users_function(body: jaxprs.AnyJaxpr) -> bool:
-    """By the outermost frame inside the wrappers of Equinox and Flax."""
+    """Judges by the outermost frame inside the wrappers of Equinox and Flax."""
     for eqn in jaxprs.opened(body).eqns:
         for code, _ in stacks.code_positions(stacks.source_of(eqn)[0]):
             file = code.co_filename

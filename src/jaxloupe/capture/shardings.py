@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from jaxloupe.capture.leaves import KeyPath, Leaf
+from jaxloupe.call.leaves import KeyPath, Leaf
 from jaxloupe.frameworks import nnx
 
 Slot = tuple[KeyPath | None, Any]
@@ -18,14 +18,14 @@ class ShardingPrefix:
         self._option = option
         pairs = jax.tree.leaves_with_path(prefix, is_leaf=lambda entry: entry is None)
         self._entries = dict(pairs)
-        self.slots: list[Slot] = [
-            (keys, sharding)
-            for keys, entry in self._entries.items()
-            for sharding in (dict.fromkeys(entry.shardings) if nnx.is_state_sharding(entry) else [entry])
-        ]
+        self.slots: list[Slot] = []
         """All that `slot_of` can return, in the order of the leaves that they cover."""
+        for keys, entry in self._entries.items():
+            shardings = dict.fromkeys(entry.shardings) if nnx.is_state_sharding(entry) else [entry]
+            self.slots += [(keys, sharding) for sharding in shardings]
 
     def slot_of(self, leaf: Leaf, outer_keys: KeyPath = ()) -> Slot:
+        """Returns the entry that covers a leaf. `outer_keys` lead from the prefix's root to the leaf's tree."""
         keys = (*outer_keys, *leaf.keys)
         for prefix in (keys[:length] for length in range(len(keys) + 1)):
             if prefix in self._entries:

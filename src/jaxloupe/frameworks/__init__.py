@@ -23,8 +23,13 @@ from jaxloupe.frameworks.axes import AxisChange, indexing, stacking
 Partial = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 
 
+def is_leaf(node: object) -> bool:
+    """Returns whether it is no pytree node. As the `is_leaf` of a flattening, it also stops a warning on iterators."""
+    return jax.tree_util.all_leaves([node])
+
+
 def module_types() -> tuple[type, ...]:
-    """The layers that are pytrees. Linen's are not."""
+    """Returns the classes of layers that are pytrees. Linen's are not."""
     return equinox.Module, *nnx.module_types()
 
 
@@ -33,13 +38,13 @@ def is_layer(value: object) -> bool:
 
 
 def is_method_of(value: object, fun: object) -> bool:
-    """Whether `value` is a layer and `fun`, perhaps under a jit, is defined in its class."""
+    """Returns whether `value` is a layer and `fun`, perhaps under a jit, is defined in its class."""
     owner = getattr(fun, "__qualname__", "").rpartition(".")[0]
     return is_layer(value) and any(cls.__qualname__ == owner for cls in type(value).__mro__)
 
 
 def as_partial(fun: object) -> Partial | None:
-    """The function and bound arguments of a partial application or a bound method."""
+    """Returns the function and the bound arguments of a partial application or a bound method."""
     if isinstance(fun, functools.partial | equinox.Partial):
         return fun.func, fun.args, fun.keywords
     if isinstance(fun, types.MethodType) or equinox.is_bound_method(fun):
@@ -48,17 +53,18 @@ def as_partial(fun: object) -> Partial | None:
 
 
 def attributes(node: Any) -> dict[str, Any]:
-    """What a pytree node holds by name, where that can be told. Its children may be among these."""
+    """Returns what a pytree node holds by name, where that can be told. Its children may be among these."""
     if nnx.is_variable(node):
         return dict(node.get_metadata())
-    found = dict(getattr(node, "__dict__", {}))
-    if dataclasses.is_dataclass(node):
-        found |= {f.name: getattr(node, f.name) for f in dataclasses.fields(node) if hasattr(node, f.name)}
-    return {name: value for name, value in found.items() if not nnx.is_bookkeeping(name)}
+    values = dict(getattr(node, "__dict__", {}))
+    for field in dataclasses.fields(node) if dataclasses.is_dataclass(node) else ():
+        if hasattr(node, field.name):
+            values[field.name] = getattr(node, field.name)
+    return {name: value for name, value in values.items() if not nnx.is_bookkeeping(name)}
 
 
 def with_axes_named(tree: PyTree, change_at: Callable[[int], AxisChange]) -> PyTree:
-    """Flax keeps a name for each axis beside an array, so the names must move when the axes do.
+    """Returns the tree with Flax's names of axes moved as the axes have moved.
 
     `tree` is newly made, and `change_at` says what happened to the array at a position among its leaves.
     """
@@ -71,10 +77,11 @@ def with_axes_named(tree: PyTree, change_at: Callable[[int], AxisChange]) -> PyT
     position, changes = 0, {}
     for number, node in enumerate(nodes):
         leaves = jax.tree.leaves(node)
-        if (first := next((i for i, leaf in enumerate(leaves) if hasattr(leaf, "shape")), None)) is not None:
-            changes[number] = change_at(position + first)
+        arrays = [offset for offset, leaf in enumerate(leaves) if hasattr(leaf, "shape")]
+        if arrays:
+            changes[number] = change_at(position + arrays[0])
         position += len(leaves)
-    for number, change in (changes | linen.changes_for_loose_names(tree, nodes, changes)).items():
+    for number, change in (changes | linen.changes_for_detached_names(tree, nodes, changes)).items():
         if isinstance(nodes[number], boxes):
             adapter = nnx if nnx.is_variable(nodes[number]) else linen
             nodes[number] = adapter.with_axes_named(nodes[number], change)
@@ -82,22 +89,24 @@ def with_axes_named(tree: PyTree, change_at: Callable[[int], AxisChange]) -> PyT
 
 
 def named_as_member(tree: PyTree) -> PyTree:
-    """For a tree that has the names of a stack, and arrays that have lost its first axis."""
+    """Mends the names of axes in a tree whose arrays have lost the first axis of a stack."""
     leaves = jax.tree.leaves(tree)
     return with_axes_named(tree, lambda i: indexing(np.ndim(leaves[i]) + 1, 0, 0))
 
 
 def named_as_stack(tree: PyTree) -> PyTree:
-    """For a tree that has the names of a member, and arrays that have gained a first axis."""
+    """Mends the names of axes in a tree whose arrays have gained a first axis."""
     leaves = jax.tree.leaves(tree)
     return with_axes_named(tree, lambda i: stacking(np.ndim(leaves[i]) - 1, 0))
 
 
 def jitted_like(jitted: Callable[..., Any], fun: Callable[..., Any]) -> Callable[..., Any]:
-    """`fun` under the same library's jit, with the same static arguments. It donates nothing."""
+    """Returns `fun` under the same library's jit, with the same static arguments. It donates nothing."""
     settings = jit_settings(jitted)
     assert settings is not None
     if settings.library == "equinox":
         return eqx.filter_jit(fun)
-    numbers, names = ([own for own in settings.static if isinstance(own, kind)] for kind in (int, str))
-    return (nnx.api() if settings.library == "nnx" else jax).jit(fun, static_argnums=numbers, static_argnames=names)
+    numbers = [place for place in settings.static if isinstance(place, int)]
+    names = [place for place in settings.static if isinstance(place, str)]
+    jit = nnx.api().jit if settings.library == "nnx" else jax.jit
+    return jit(fun, static_argnums=numbers, static_argnames=names)

@@ -18,13 +18,13 @@ class AxisChange(NamedTuple):
     leading: int = 0
 
     def entries(self, written: Sequence[Any]) -> list[Any]:
-        """A new axis gets None, as does one that `written` leaves out at its end."""
+        """Returns an entry for each axis after the change. A new one gets None, as does one that `written` omits."""
         entries = [*[None] * self.leading, *written, *[None] * (self.rank - len(written))]
         entries[self.axis : self.axis + self.removed] = [None] * self.added
         return entries
 
     def names(self, names: Sequence[Any] | PartitionSpec) -> tuple[Any, ...] | PartitionSpec:
-        """As Flax writes them, with one for every axis."""
+        """Returns the names as Flax writes them, with one for every axis."""
         entries = self.entries(list(names))
         return PartitionSpec(*entries) if isinstance(names, PartitionSpec) else tuple(entries)
 
@@ -41,7 +41,7 @@ class AxisChange(NamedTuple):
 
     @property
     def new_axes(self) -> list[int]:
-        """In the order in which to insert them."""
+        """The positions of the new axes, in the order in which to insert them."""
         return [*range(self.leading), *range(self.axis, self.axis + self.added)]
 
 
@@ -50,7 +50,7 @@ def partitions(spec: PartitionSpec) -> list[Any]:
 
 
 def stacking(rank: int, axis: int, to_rank: int | None = None) -> AxisChange:
-    """Broadcasting to `to_rank` axes, then stacking."""
+    """Returns the change of broadcasting to `to_rank` axes, and then stacking."""
     return AxisChange(rank, axis, added=1, leading=0 if to_rank is None else to_rank - rank)
 
 

@@ -11,6 +11,8 @@ import jax
 from equinox import Module as Module, Partial as Partial
 from jaxtyping import PyTree
 
+from jaxloupe.core.functions import closure_of
+
 
 def _is_named(cls: type, name: str) -> bool:
     """Equinox does not export these classes, and has moved them between its files."""
@@ -27,21 +29,22 @@ def is_wrapper(cls: type) -> bool:
 
 
 def without_wrapper_fields(path: tuple[str, ...]) -> tuple[str, ...]:
-    """`filter_vmap(model)` keeps the model in a private field, which the user never wrote."""
+    """Drops the private fields from a path, such as the one in which `filter_vmap(model)` keeps the model."""
     while path[1:2] in (("._fun",), (".__self__",)):
         path = (path[0], *path[2:])
     return path
 
 
 def closed_over(fun: types.FunctionType) -> tuple[Any, ...]:
-    """Without the call stack that the callback of `eqx.error_if` keeps for its message."""
-    is_equinox = fun.__globals__.get("__name__") == "equinox._errors"
-    cells = zip(fun.__code__.co_freevars, fun.__closure__ or (), strict=True)
-    return tuple(cell.cell_contents for name, cell in cells if not (is_equinox and name == "stack"))
+    """Returns its closure's values, without the call stack that the callback of `eqx.error_if` keeps."""
+    variables = closure_of(fun, strict=True)
+    if fun.__globals__.get("__name__") == "equinox._errors":
+        variables.pop("stack", None)
+    return tuple(variables.values())
 
 
 def inside_module(tree: PyTree) -> Iterator[bool]:
-    """For each leaf. There a Python number is a setting, such as a dropout rate, and not data."""
+    """Yields whether each leaf is in a module, where a Python number is a setting, such as a dropout rate."""
     for node in jax.tree.leaves(tree, lambda node: isinstance(node, Module)):
         if isinstance(node, Module):
             yield from [True] * len(jax.tree.leaves(node))
@@ -67,11 +70,11 @@ def with_ties_alike(trees: Sequence[PyTree], same: Callable[[Any, Any], bool]) -
     def first_selector(fun: Any) -> Any:
         if not isinstance(fun, types.FunctionType):
             return fun
-        known = selectors.setdefault(fun.__code__, [])
-        for other in known:
+        alike = selectors.setdefault(fun.__code__, [])
+        for other in alike:
             if other.__globals__ is fun.__globals__ and same(_captured(other), _captured(fun)):
                 return other
-        known.append(fun)
+        alike.append(fun)
         return fun
 
     def visit(node: Any) -> Any:

@@ -6,7 +6,7 @@ import sys
 
 
 def modifier_types() -> tuple[type, ...]:
-    """The class whose `value` is taken from a parameter."""
+    """Returns the class whose `value` is taken from a parameter."""
     modifier = getattr(sys.modules.get("evermore"), "Modifier", None)
     return (modifier,) if modifier else ()
 

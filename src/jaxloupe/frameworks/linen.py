@@ -17,7 +17,7 @@ from jaxloupe.frameworks.axes import AxisChange
 
 
 def api() -> Any:
-    """`flax.linen`, or None if nobody has imported it."""
+    """Returns `flax.linen`, or None if nobody has imported it."""
     return sys.modules.get("flax.linen")
 
 
@@ -26,21 +26,21 @@ def module_types() -> tuple[type, ...]:
 
 
 def path_of(module: Any, running: Sequence[Any]) -> tuple[str, ...]:
-    """The class of the module that was applied, and the names from there. `running` are the modules around it."""
+    """Returns the class of the module that was applied, and the names from there. `running` are those around it."""
     modules: list[Any] = [other for other in (*running, module) if isinstance(other, module_types())]
     root = next((other for other in reversed(modules) if not other.path), modules[0])
     return type(root).__name__, *(f".{name}" for name in module.path)
 
 
 def parameters_of(module: Any) -> Iterator[tuple[tuple[str, ...], Any]]:
-    """The arrays in a running module's `params`, each with the names that lead to it."""
+    """Yields the arrays in a running module's `params`, each with the names that lead to it."""
     for keys, leaf in jax.tree.leaves_with_path(module.variables.get("params", {})):
         if hasattr(leaf, "shape"):
             yield tuple(f".{key.key}" if hasattr(key, "key") else str(key) for key in keys), leaf
 
 
 def module_being_jitted() -> Any:
-    """The module that `linen.jit` is calling, if that is who called JAX. No interceptor hears of it."""
+    """Returns the module that `linen.jit` is calling, if that is who called JAX. No interceptor hears of it."""
     for frame in frames_from(sys._getframe(1)) if api() else ():
         name = frame.f_globals.get("__name__", "")
         if name == "flax.linen.transforms" and frame.f_code.co_name == "wrapped_fn":
@@ -54,32 +54,32 @@ def _meta() -> Any:
     return sys.modules.get("flax.core.meta")
 
 
-def _loose_types() -> tuple[type, ...]:
+def _detached_name_types() -> tuple[type, ...]:
     """`param_with_axes` keeps its names apart from the arrays, in a collection of their own."""
     partitioning = sys.modules.get("flax.linen.partitioning")
     return (partitioning.AxisMetadata,) if partitioning else ()
 
 
 def box_types() -> tuple[type, ...]:
-    return (_meta().AxisMetadata, *_loose_types()) if _meta() else ()
+    return (_meta().AxisMetadata, *_detached_name_types()) if _meta() else ()
 
 
-def changes_for_loose_names(
+def changes_for_detached_names(
     tree: PyTree, nodes: Sequence[Any], changes: Mapping[int, AxisChange]
 ) -> dict[int, AxisChange]:
-    """`["params_axes"]["kernel_axes"]` takes the change of `["params"]["kernel"]`. Both are by place in `nodes`."""
-    loose = [number for number, node in enumerate(nodes) if isinstance(node, _loose_types())]
-    if not loose:
+    """Gives `["params_axes"]["kernel_axes"]` the change of `["params"]["kernel"]`. Keys are positions in `nodes`."""
+    detached = [number for number, node in enumerate(nodes) if isinstance(node, _detached_name_types())]
+    if not detached:
         return {}
     boxes = (*nnx.variable_types(), *box_types())
     paths = [jax.tree_util.keystr(keys) for keys, _ in jax.tree.leaves_with_path(tree, lambda n: isinstance(n, boxes))]
-    plain = [path.replace("_axes']", "']") for path in paths]
-    by_path = {plain[number]: change for number, change in changes.items()}
-    return {number: by_path[plain[number]] for number in loose if plain[number] in by_path}
+    array_paths = [path.replace("_axes']", "']") for path in paths]
+    by_path = {array_paths[number]: change for number, change in changes.items()}
+    return {number: by_path[array_paths[number]] for number in detached if array_paths[number] in by_path}
 
 
 def with_axes_named(box: Any, change: AxisChange) -> Any:
-    named: Any = _meta().Partitioned, *_loose_types()
+    named: Any = _meta().Partitioned, *_detached_name_types()
     if isinstance(box, named):
         return box.replace(names=_names(box.names, change))
     if type(box).__name__ == "NNXMeta":  # An NNX Variable under `nnx.bridge.ToLinen`.

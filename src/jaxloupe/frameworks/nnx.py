@@ -14,22 +14,26 @@ import jax
 from jax.experimental.layout import Format, Layout
 from jax.sharding import NamedSharding
 
-from jaxloupe._compat import arrays
-from jaxloupe.core.functions import frames_from
+from jaxloupe._compat import arrays, jaxprs, tracers
+from jaxloupe.core.functions import closure_of, frames_from
 from jaxloupe.core.order import post_order
+from jaxloupe.core.units import first_few
 from jaxloupe.frameworks.axes import AxisChange
+
+TRACE_STATE = "_pytree__state"
+"""The attribute in which a module notes the trace that made it. It is no part of the module's state."""
 
 _NAMES_OF_AXES = ("out_sharding", "optimizer_sharding")
 _SEARCHES = frozenset("Optimizer iter_graph map pop recursive_map split state update variables".split())
 
 
 def api() -> Any:
-    """`flax.nnx`, or None if nobody has imported it."""
+    """Returns `flax.nnx`, or None if nobody has imported it."""
     return sys.modules.get("flax.nnx")
 
 
 def node_types() -> tuple[type, ...]:
-    """The classes whose instances NNX tracks by identity."""
+    """Returns the classes whose instances NNX tracks by identity."""
     return (api().Pytree, api().Variable) if hasattr(api(), "Pytree") else ()
 
 
@@ -43,6 +47,81 @@ def variable_types() -> tuple[type, ...]:
 
 def is_variable(value: object) -> bool:
     return isinstance(value, variable_types())
+
+
+def is_hijax(value: object) -> bool:
+    """Returns whether it is a Variable with `hijax=True`, or a tracer of one. Those are no pytrees."""
+    return isinstance(value, getattr(_variable_library(), "HijaxVariable", ()))
+
+
+def has_hijax_variables(jaxpr: jaxprs.AnyJaxpr) -> bool:
+    variable_type = getattr(_variable_library(), "AbstractVariable", ())
+    if not variable_type or not tracers.has_hijax(jaxpr):
+        return False
+    atoms = [*jaxprs.opened(jaxpr).invars, *(atom for eqn in jaxprs.equations_in(jaxpr) for atom in eqn.invars)]
+    return any(isinstance(atom.aval, variable_type) for atom in atoms)
+
+
+def sets_hijax_variables(jaxpr: jaxprs.AnyJaxpr) -> bool:
+    return any(eqn.primitive.name == "set_variable" for eqn in jaxprs.equations_in(jaxpr))
+
+
+def _variable_library() -> Any:
+    return sys.modules.get("flax.nnx.variablelib")
+
+
+def readable(variable: Any) -> Any:
+    """Returns a plain Variable with the contents of a hijax one, which can be read without a trace noticing."""
+    if not is_hijax(variable):
+        return variable
+    if not isinstance(variable, jax.core.Tracer):
+        return jax.tree.unflatten(variable._treedef, variable._leaves)
+    with tracers.in_trace_of(variable):
+        return _variable_library()._get_hijax_state(variable)
+
+
+def with_hijax(variable: Any, hijax: bool, value: Any) -> Any:
+    """Returns a new Variable of the same type and metadata, with this value."""
+    plain = readable(variable)
+    return plain.from_metadata(value, plain.get_metadata() | {"hijax": hijax})
+
+
+def stand_in_for_hijax(variable: Any, value: Any) -> Any:
+    """Returns a Variable that behaves in a trace as this one does outside it.
+
+    In Flax 0.12.8 a transformation can change a hijax Variable. In 0.12.12 it can only if that holds a ref, which is
+    how a plain Variable behaves too.
+    """
+    is_mutable = hasattr(_variable_library().AbstractVariable, "lo_ty_qdd") and not isinstance(value, jax.Ref)
+    return with_hijax(variable, is_mutable, value)
+
+
+def check_mutable(node: object) -> None:
+    """Raises NNX's own error if `node` is one of its objects, and was made outside the current transformation."""
+    if issubclass(type(node), node_types()[:1]):
+        node._check_valid_context(lambda: f"Cannot mutate {type(node).__name__} from a different trace level")  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def explaining_captured_state(names: Callable[[], list[str]]) -> Iterator[None]:
+    """NNX refuses a change to an object from outside the trace. This adds the `names` of those that there are."""
+    try:
+        yield
+    except getattr(sys.modules.get("flax.errors"), "TraceContextError", ()) as error:
+        if outside := names():
+            error.add_note(
+                f"The function reaches {first_few(outside, 3)} without being given it in a pytree, so a trace cannot"
+                " carry a change to it. Pass it as an argument."
+            )
+        raise
+
+
+def move_to_current_trace(node: object) -> None:
+    """NNX objects can be changed only in the trace that made them. This lets one that has outlived it be changed."""
+    if issubclass(type(node), variable_types()):
+        object.__setattr__(node, "_trace_state", type(node._trace_state)())  # type: ignore[attr-defined]
+    elif issubclass(type(node), node_types()):
+        vars(node)[TRACE_STATE] = type(vars(node)[TRACE_STATE])()
 
 
 def is_state_type(cls: type) -> bool:
@@ -63,7 +142,7 @@ def split(nodes: object) -> tuple[Any, Any]:
 
 
 def split_arguments(arguments: Any) -> tuple[Any, Any]:
-    """A pytree's NNX objects as one graph definition, and the rest of it beside their state."""
+    """Returns a pytree's NNX objects as one graph definition, and the rest of it beside their state."""
     leaves, treedef = jax.tree.flatten(arguments, lambda node: isinstance(node, node_types()))
     nodes = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, node_types())}
     graphdef, state = split(nodes)
@@ -86,7 +165,7 @@ def metadata_views(variables: Iterable[Any]) -> list[Mapping[str, Any]]:
 
 
 def with_metadata(variable: Any, metadata: dict[str, Any]) -> Any:
-    """A new Variable with this metadata alone. Unlike `copy`, it runs no hook and looks at no value."""
+    """Returns a new Variable with this metadata alone. Unlike `copy`, it runs no hook and looks at no value."""
     children, treedef = jax.tree.flatten(variable, lambda node: node is not variable)
     copy = jax.tree.unflatten(treedef, children)
     copy.set_metadata(metadata)
@@ -94,7 +173,7 @@ def with_metadata(variable: Any, metadata: dict[str, Any]) -> Any:
 
 
 def with_axes_named(variable: Any, change: AxisChange) -> Any:
-    """Changes `variable`, which is newly made."""
+    """Moves the names of its axes in place, so `variable` must be newly made."""
     for key, names in changed_metadata(variable.get_metadata(), change).items():
         variable.set_metadata(key, names)
     if change.removed != change.added:  # These run the Variable's `on_remove_axis` and `on_add_axis`.
@@ -128,15 +207,15 @@ def _layout(layout: Any, change: AxisChange) -> Any:
 
 
 def under_grad(fun: Callable[..., Any]) -> Callable[..., Any]:
-    """`nnx.grad` hides the signature of the function that it wraps."""
+    """Returns the function inside `nnx.grad`, which hides its signature."""
     while inspect.isfunction(fun) and fun.__name__ == "grad_wrapper" and "f" in fun.__code__.co_freevars:
-        fun = inspect.getclosurevars(fun).nonlocals["f"]
+        fun = closure_of(fun)["f"]
     return fun
 
 
 def as_partial(fun: object) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]] | None:
     if inspect.isfunction(fun) and fun.__code__.co_name == "cache_args_wrapper" and node_types():
-        closure = inspect.getclosurevars(fun).nonlocals  # nnx.cached_partial
+        closure = closure_of(fun)  # nnx.cached_partial
         return closure["f"], tuple(closure["cached_args"]), {}
     if type(fun).__name__ == "SimpleJitPartialWrapped" and node_types():
         return _jit_partial(fun)
@@ -145,14 +224,18 @@ def as_partial(fun: object) -> tuple[Callable[..., Any], tuple[Any, ...], dict[s
 
 def _jit_partial(fun: Any) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
     """`nnx.jit_partial` keeps the bound models flattened, and a jit that takes them as one first argument."""
-    closure = inspect.getclosurevars(fun.fun).nonlocals
+    closure = closure_of(fun.fun)
     models = closure["partial_treedef"].unflatten(fun.partial_args)
     if closure["graph"]:
         models = api().extract.from_tree2(models, recreate_variables=False)
     info = fun.jitted_fn._jit_info
 
-    def positions(given: tuple[int, ...]) -> list[int]:
-        return [p for i in given for p in (range(len(models)) if i == 0 else [i - 1 + len(models)])]
+    def positions(argnums: tuple[int, ...]) -> list[int]:
+        """Numbers the arguments as they are with the models spread out."""
+        spread: list[int] = []
+        for argnum in argnums:
+            spread += range(len(models)) if argnum == 0 else [argnum - 1 + len(models)]
+        return spread
 
     in_shardings = fun.in_shardings
     if isinstance(in_shardings, tuple | list):
@@ -170,7 +253,7 @@ def _jit_partial(fun: Any) -> tuple[Callable[..., Any], tuple[Any, ...], dict[st
 
 
 def with_traced_attributes_as_data(tree: Any) -> Any:
-    """Flax takes a tracer that `__init__` assigns to an attribute for static, and so hides it from JAX."""
+    """Returns the tree with all its tracers as leaves. Flax takes one that `__init__` assigns for static."""
     if not node_types() or not arrays.is_tracing():
         return tree
 
@@ -179,7 +262,10 @@ def with_traced_attributes_as_data(tree: Any) -> Any:
         new = [mended(child) if child is not node and isinstance(child, api().Pytree) else child for child in children]
         is_data = getattr(node, "_pytree__nodes", {})
         attributes = vars(node).items() if is_data else ()
-        hidden = {k: v for k, v in attributes if isinstance(v, jax.core.Tracer) and not is_data.get(k, True)}
+        hidden = {}
+        for name, value in attributes:
+            if isinstance(value, jax.core.Tracer) and not is_data.get(name, True):
+                hidden[name] = value
         if not hidden and all(map(operator.is_, new, children)):
             return node
         copy = jax.tree.unflatten(treedef, new)

@@ -3,30 +3,33 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxloupe._compat import equations, jaxprs
+from jaxloupe._compat import jaxprs
 from jaxloupe.analysis.nans.elements import INFINITY, NAN, Index, Symptom, first_index, symptoms_of
 from jaxloupe.analysis.nans.explaining import explained
 from jaxloupe.analysis.nans.levels import Level, Spot
 from jaxloupe.analysis.nans.report import NanReport
 from jaxloupe.analysis.nans.runner import Runner
-from jaxloupe.capture.call import Call, Static, resolve_call
-from jaxloupe.capture.capture import Capture, capture_with_inputs
+from jaxloupe.call.reach import data_and_code_parts, reachable
+from jaxloupe.call.resolving import Call, resolve_call
+from jaxloupe.call.running import Trial, check_concrete, roots_of
+from jaxloupe.capture.capture import Capture, capture_plain_call, capture_with_inputs
+from jaxloupe.capture.recorder import Recorder
 from jaxloupe.errors import JaxloupeError
-from jaxloupe.frameworks import nnx
+from jaxloupe.run.refs import pure_body
 
 
 def find_nan(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> NanReport | None:
     """Runs `fun(*args, **kwargs)`, and follows the first NaN in its outputs back to the operation that made it.
 
-    It takes what `trace` takes, and leaves the arguments untouched. NaNs that `where` discards are passed over.
-    If no output has a NaN it returns None, after one run. Otherwise parts of the program run again, and so do
-    their side effects.
+    The outputs are the result and any state that the call changes, and that state is then put back. NaNs that `where`
+    discards are passed over. If no output has a NaN it returns None, after one run. Otherwise the call is traced, and
+    parts of it run again, with their prints and callbacks.
 
     Examples:
         >>> report = jl.find_nan(lambda x: jnp.log(x).sum(), jnp.array([1.0, -2.0]))
@@ -48,105 +51,117 @@ def find_nonfinite(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Nan
 
 
 class _Sighting(NamedTuple):
-    output: int
+    """An element of an output that is NaN or infinite."""
+
+    output: str
     at: Index
     symptom: Symptom
+
+    def __str__(self) -> str:
+        return f"{self.output}{list(self.at)}" if self.at else self.output
+
+    @property
+    def noun(self) -> str:
+        return "a NaN" if self.symptom == NAN else "an infinity"
+
+
+class _Explanation(NamedTuple):
+    report: NanReport
+    is_of_sighting: bool
+    """Whether it follows the very element that the plain call gave."""
 
 
 def _find(
     job: str, symptoms: Sequence[Symptom], fun: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
 ) -> NanReport | None:
-    call = resolve_call(fun, args, kwargs)
-    _refuse_abstract(job, call)
+    plain, entered = resolve_call(fun, args, kwargs, enters_jit=False), resolve_call(fun, args, kwargs)
+    check_concrete(job, plain)
+    may_donate = entered.jit is None or any(argument.donated for argument in entered.arguments)
     with jax.debug_nans(False), jax.debug_infs(False):
-        seen, count = None, 0
-        if _can_run_as_it_is(call, args, kwargs):
-            seen, count = _first_of_call(fun(*args, **kwargs), symptoms)
-            if seen is None:
-                return None
-        capture, inputs = capture_with_inputs(call)
-        body = jaxprs.as_body(equations.without_refs(capture.traced.jaxpr))
-        inputs = [value[...] if isinstance(value, jax.Ref) else value for value in inputs]
-        if seen is None:
-            seen, count = _first_of_call(jax.jit(lambda inputs: equations.run_body(body, inputs))(inputs), symptoms)
-            if seen is None:
-                return None
-        elif call.jit is not None and call.jit.out_shardings is not None:
-            count = 0  # The capture has put the outputs in another order.
-        return _followed(call, capture, body, jax.device_put(inputs), seen, count == len(body.jaxpr.outvars), symptoms)
+        with Trial(plain, may_donate=may_donate) as trial, np.errstate(all="ignore"):
+            outputs = trial.arrays_left(trial.run())
+            suspects = (part for part in outputs if set(symptoms).intersection(symptoms_of(part.value)))
+            made = ((part.name, part.value) for part in suspects if not trial.is_rewritten(part.value))
+            sighting = _first_sighting(made, symptoms)
+        if sighting is None:
+            return None
+        if entered.jit is None:
+            explanation = _explain_eager_call(plain, sighting, symptoms)
+        else:
+            explanation = _explain(entered, *capture_with_inputs(entered), sighting, symptoms)
+    if explanation is None:
+        raise JaxloupeError(
+            f"{plain.name} gives {sighting.noun} in {sighting}, but none when it runs operation by operation."
+            " XLA's fusions round differently, or the function does not give the same result twice."
+        )
+    if explanation.is_of_sighting:
+        return explanation.report
+    doubt = (
+        f"It is not sure that this is the one you saw. The plain call has {sighting.noun} in {sighting}, which it"
+        " lacks when it runs operation by operation."
+    )
+    return dataclasses.replace(explanation.report, hint=" ".join(filter(None, [explanation.report.hint, doubt])))
 
 
-def _refuse_abstract(job: str, call: Call) -> None:
-    for argument in call.arguments:
-        for keys, leaf in _leaves(argument.value):
-            if isinstance(leaf, jax.ShapeDtypeStruct | jax.core.Tracer):
-                kind = "a tracer. Call it outside jit and grad" if isinstance(leaf, jax.core.Tracer) else "only a shape"
-                raise TypeError(f"{job} needs values, and {argument.name}{jax.tree_util.keystr(keys)} is {kind}.")
+def _explain_eager_call(call: Call, sighting: _Sighting, symptoms: Sequence[Symptom]) -> _Explanation | None:
+    """Python's numbers and NumPy's 64-bit arrays are first held, since tracing would round them.
+
+    If the NaN is then a constant, it was among those or was made from them, and tracing them tells where.
+    """
+    with np.errstate(all="ignore"):
+        capture, inputs, _ = capture_plain_call(call, Recorder())
+    exact = _explain(call, capture, inputs, sighting, symptoms)
+    if exact is not None and exact.is_of_sighting and exact.report.primitive != "constant":
+        return exact
+    rounded = _explain(call, *capture_with_inputs(call), sighting, symptoms)
+    return rounded if rounded is not None and rounded.is_of_sighting else exact
 
 
-def _leaves(tree: Any) -> list[tuple[Any, Any]]:
-    return jax.tree.leaves_with_path(tree, lambda node: isinstance(node, nnx.node_types()))
-
-
-def _can_run_as_it_is(call: Call, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    """A jitted function may have compiled already. But the call must not change or use up the caller's objects."""
-    if call.jit is None or any(argument.donated for argument in call.arguments):
-        return False
-    given = _leaves((args, kwargs, [argument.value for argument in call.arguments if argument.bound]))
-    return not any(isinstance(leaf, (Static, jax.Ref, *nnx.node_types())) for _, leaf in given)
-
-
-def _first_of_call(result: Any, symptoms: Sequence[Symptom]) -> tuple[_Sighting | None, int]:
-    """And how many outputs there are."""
-    leaves = jax.tree.leaves(result)
-    return _first(leaves, symptoms), len(leaves)
-
-
-def _first(outputs: Sequence[Any], symptoms: Sequence[Symptom]) -> _Sighting | None:
-    for position, value in enumerate(outputs):
-        if present := [symptom for symptom in symptoms_of(value) if symptom in symptoms]:
-            found = (_Sighting(position, first_index(own.test(np.asarray(value))), own) for own in present)
-            return min(found, key=lambda sighting: sighting.at)
+def _first_sighting(outputs: Iterable[tuple[str, Any]], symptoms: Sequence[Symptom]) -> _Sighting | None:
+    for name, value in outputs:
+        present = [symptom for symptom in symptoms_of(value) if symptom in symptoms]
+        if present:
+            sightings = (_Sighting(name, first_index(symptom.test(np.asarray(value))), symptom) for symptom in present)
+            return min(sightings, key=lambda sighting: sighting.at)
     return None
 
 
-def _followed(
-    call: Call,
-    capture: Capture,
-    body: jaxprs.SubJaxpr,
-    inputs: Sequence[Any],
-    seen: _Sighting,
-    is_comparable: bool,
-    symptoms: Sequence[Symptom],
-) -> NanReport:
-    """`seen` is what the compiled program gave, and `is_comparable` whether it counts the outputs as `body` does."""
-    atoms, what = body.jaxpr.outvars, "a NaN" if seen.symptom == NAN else "an infinity"
-    names = [*capture.outputs, *["a ref"] * len(atoms)]
-
-    def name_of(sighting: _Sighting) -> str:
-        return f"{names[sighting.output]}{list(sighting.at) if sighting.at else ''}"
+def _explain(
+    call: Call, capture: Capture, values: Sequence[Any], sighting: _Sighting, symptoms: Sequence[Symptom]
+) -> _Explanation | None:
+    """Runs the traced program, and follows the sighted element, or else any like it. Returns None if there is none."""
+    body = pure_body(capture.traced.jaxpr)
+    inputs = jax.device_put([value[...] if isinstance(value, jax.Ref) else value for value in values])
+    outputs = dict(zip(_output_names(call, capture, values), body.jaxpr.outvars, strict=True))
 
     def report(top: Level, sighting: _Sighting) -> NanReport:
-        start = Spot(top, atoms[sighting.output], sighting.at)
-        return explained(call, capture, start, sighting.symptom, name_of(sighting))
+        start = Spot(top, outputs[sighting.output], sighting.at)
+        return explained(call, capture, start, sighting.symptom, str(sighting))
 
-    if is_comparable:
-        top = Level(body, inputs, [atom := atoms[seen.output]], Runner(splits_bodies=True), capture.origins)
-        if seen.symptom.shows(top.read(atom), seen.at):
-            return report(top, seen)
+    def has_sighting(top: Level) -> bool:
+        return sighting.symptom.shows(top.read(outputs[sighting.output]), sighting.at)
+
+    is_output = sighting.output in outputs
+    if is_output:
+        top = Level(body, inputs, [outputs[sighting.output]], Runner(splits_bodies=True), capture.origins)
+        if has_sighting(top):
+            return _Explanation(report(top, sighting), True)
     # It may take the rounding of a body that is compiled as a whole.
-    for splits_bodies in [False] if is_comparable else [True, False]:
-        top = Level(body, inputs, atoms, Runner(splits_bodies), capture.origins)
-        if is_comparable and seen.symptom.shows(top.read(atoms[seen.output]), seen.at):
-            return report(top, seen)
-        if (other := _first(list(map(top.read, atoms)), symptoms)) is not None:
-            found = report(top, other)
-            doubt = is_comparable and (
-                f"It is not sure that this is the one you saw. Compiled as a whole, {capture.name} has {what} in"
-                f" {name_of(seen)}, which it lacks when it runs operation by operation."
-            )
-            return dataclasses.replace(found, hint=" ".join(filter(None, [found.hint, doubt or None])) or None)
-    raise JaxloupeError(
-        f"{capture.name} gives {what} when it is compiled as a whole, but none when it runs operation by operation."
-        " XLA's fusions round differently, or the function does not give the same result twice."
-    )
+    for splits_bodies in [False] if is_output else [True, False]:
+        top = Level(body, inputs, body.jaxpr.outvars, Runner(splits_bodies), capture.origins)
+        if is_output and has_sighting(top):
+            return _Explanation(report(top, sighting), True)
+        other = _first_sighting(((name, top.read(atom)) for name, atom in outputs.items()), symptoms)
+        if other is not None:
+            # The trace may have another name for the output, as for one in a plain object.
+            return _Explanation(report(top, other), not is_output and other[1:] == sighting[1:])
+    return None
+
+
+def _output_names(call: Call, capture: Capture, values: Sequence[Any]) -> list[str]:
+    """A pure body also returns the contents of each ref, those that it closes over first."""
+    held = [*jaxprs.as_body(capture.traced.jaxpr).constants, *values]
+    refs = [value for value in held if isinstance(value, jax.Ref)]
+    parts = reachable(roots_of(call), data_and_code_parts) if refs else ()
+    names = {id(part.value): part.name for part in parts}
+    return [*capture.outputs, *(names.get(id(ref), f"ref{number}") for number, ref in enumerate(refs))]

@@ -24,11 +24,13 @@ _KEEP_VALUES = traits.MARKERS | {"copy", "stop_gradient", traits.PROBE}
 class Write(NamedTuple):
     path: str
     before: Any
-    """None if the function added it."""
+    """It is None if the function added the value."""
     after: Any
 
 
 class StateWatch:
+    """Notes the NNX state of a member, to tell later what a function has written."""
+
     def __init__(self, member: PyTree) -> None:
         self._member = member
         self._before = _state_of(member)

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import itertools
-import types
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -14,7 +13,7 @@ from jaxtyping import PyTree
 
 from jaxloupe import frameworks
 from jaxloupe._compat import jaxprs
-from jaxloupe.core.functions import closure_of, defaults_of, globals_read_by
+from jaxloupe.call.reach import Part, data_and_code_parts, reachable
 from jaxloupe.core.units import first_few
 from jaxloupe.errors import UntiedWarning
 from jaxloupe.frameworks import evermore
@@ -30,8 +29,6 @@ from jaxloupe.pytree.skeleton import Placeholder
 
 _MAX_NAMED = 4
 _MAX_OBJECTS_SEARCHED = 2000
-_LIBRARIES = ("jax", "numpy", "equinox", "flax", "evermore", "optax")
-"""Their globals hold no parameter of the user's."""
 _RULE = (
     "A member is tied to a parameter if it holds that object, or the very array that is its value, where JAX can"
     " see it. A value that was computed from one, or that is in a closure or a plain dataclass, stays constant."
@@ -102,29 +99,13 @@ class _Search:
 
     def _hidden_in(self, root: object, path: str) -> Iterator[str]:
         """Searches what JAX cannot look into, nearest first."""
-        pending = [root]
-        for value in itertools.islice(pending, _MAX_OBJECTS_SEARCHED):
+        parts = reachable([Part((), root)], data_and_code_parts, self._searched)
+        for _, value in itertools.islice(parts, _MAX_OBJECTS_SEARCHED):
             if self._ties.is_parameter_or_value(value):
+                # Another kind may hide it too.
+                del self._searched[id(value)]
                 yield f"{place(path)} hides the parameter {self._names[self._ties.number_of(value)]!r}"
-            elif id(value) not in self._searched:
-                self._searched[id(value)] = value
-                pending += _referents(value)
-
-
-def _referents(value: Any) -> list[Any]:
-    if isinstance(value, type | types.ModuleType | str) or is_data(value):
-        return []
-    if isinstance(value, types.FunctionType):
-        is_library = value.__globals__.get("__name__", "").partition(".")[0] in _LIBRARIES
-        read = [] if is_library else map(value.__globals__.get, globals_read_by(value.__code__))
-        return [*closure_of(value).values(), *defaults_of(value).values(), *read]
-    if partial := frameworks.as_partial(value):
-        return [partial[0], *partial[1], *partial[2].values()]
-    if isinstance(value, Mapping):
-        return list(value.values())
-    if isinstance(value, list | tuple | set | frozenset):
-        return list(value)
-    return list(frameworks.attributes(value).values())
+                return
 
 
 def _values_beside_parameters(ties: Ties, members: Sequence[FlatTree], names: Sequence[str]) -> list[str]:

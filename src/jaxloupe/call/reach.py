@@ -1,0 +1,167 @@
+"""Walking from an object to all that it refers to, with a path for each as the user would write it."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import enum
+import functools
+import gc
+import inspect
+import types
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxloupe import frameworks
+from jaxloupe._compat.jits import jit_settings
+from jaxloupe.call.holders import Holder, holders_in_code, holders_of
+from jaxloupe.call.resolving import Static
+from jaxloupe.capture.frames import is_users_class, may_be_users
+from jaxloupe.core.functions import closure_of, defaults_of
+from jaxloupe.core.origin import Path
+from jaxloupe.core.text import without_addresses
+from jaxloupe.frameworks import is_leaf
+
+ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+"""Most values are of these types, which refer to nothing."""
+
+ARRAYS = (jax.Array, np.ndarray, jax.Ref, jax.core.Tracer)
+_OPAQUE = (*ARRAYS, np.generic, np.dtype, enum.Enum, types.ModuleType, jax.ShapeDtypeStruct)
+
+
+class Part(NamedTuple):
+    path: Path
+    value: Any
+
+    @property
+    def name(self) -> str:
+        return "".join(self.path)
+
+
+PartsOf = Callable[[Part], Iterable[Part]]
+
+
+def reachable(roots: Iterable[Part], parts_of: PartsOf, seen: dict[int, Any] | None = None) -> Iterator[Part]:
+    """Yields each object once, nearest first, and adds it to `seen`. What is in `seen` already is passed over."""
+    seen = {} if seen is None else seen
+    pending = collections.deque(roots)
+    while pending:
+        part = pending.popleft()
+        if type(part.value) in ATOMS or id(part.value) in seen:
+            continue
+        seen[id(part.value)] = part.value  # It stays alive, so that no other object gets its id.
+        yield part
+        if not issubclass(type(part.value), _OPAQUE):
+            pending.extend(parts_of(part))
+
+
+def data_parts(part: Part) -> Iterator[Part]:
+    """Yields what a container, a model, a partial application or an object of the user's holds."""
+    path, value = part
+    if type(value) is Static:
+        yield Part(path, value.value)
+    elif type(value) is not types.FunctionType and (partial := frameworks.as_partial(value)):
+        yield from _partial_parts(path, partial)
+    elif holders := holders_of(value):
+        yield from _held_parts(path, holders)
+    else:
+        yield from _children(path, value)
+
+
+def data_and_code_parts(part: Part) -> Iterator[Part]:
+    """Also yields what code can reach: closures, globals, defaults, and the methods of the user's classes."""
+    yield from data_parts(part)
+    yield from code_parts(part)
+
+
+def code_parts(part: Part) -> Iterator[Part]:
+    path, value = part
+    yield from _held_parts(path, holders_in_code(value))
+    if type(value) is types.FunctionType:
+        if may_be_users(value.__code__.co_filename):
+            yield from (Part((name,), default) for name, default in defaults_of(value).items())
+        elif partial := frameworks.as_partial(value):
+            yield from _partial_parts(path, partial)
+        else:  # A transformation, such as `grad`, which holds the function that it wraps.
+            yield from (Part(path, inner) for inner in closure_of(value).values() if callable(inner))
+    elif isinstance(value, type):
+        if is_users_class(value, may_be_users):
+            yield from (Part(path, member) for member in vars(value).values() if hasattr(type(member), "__get__"))
+            yield from (Part((base.__name__,), base) for base in value.__bases__)
+    elif isinstance(value, property):
+        yield Part(path, value.fget)
+    elif isinstance(value, functools.cached_property):
+        yield Part(path, value.func)
+    elif isinstance(value, staticmethod | classmethod):
+        yield Part(path, value.__func__)
+    elif is_users_class(type(value), may_be_users):
+        yield Part((type(value).__name__,), type(value))
+    elif callable(value):
+        yield from _wrapped_functions(path, value)
+
+
+def hidden_parts(part: Part) -> Iterator[Part]:
+    """Yields all that an object keeps alive, even a library's object or a generator. It is for searching results."""
+    path, value = part
+    if isinstance(value, type):
+        return
+    if type(value) is types.FunctionType:
+        variables = closure_of(value) | defaults_of(value)
+        yield from (Part((*path, f".<{name}>"), inner) for name, inner in variables.items())
+    elif isinstance(value, functools.partial | types.MethodType) and is_leaf(value):
+        fun, args, kwargs = frameworks.as_partial(value)  # type: ignore[misc]
+        yield from (Part(path, inner) for inner in (fun, *args, *kwargs.values()))
+    elif isinstance(value, Iterator | tuple | frozenset | types.MappingProxyType) and is_leaf(value):
+        yield from (Part(path, inner) for inner in _referents(value))
+    elif holders := holders_of(value, of_libraries=True):
+        yield from _held_parts(path, holders)
+    else:
+        yield from _children(path, value)
+
+
+def _referents(value: Any) -> list[Any]:
+    if inspect.isgenerator(value):
+        return list(inspect.getgeneratorlocals(value).values())
+    return gc.get_referents(value)
+
+
+def _held_parts(path: Path, holders: Iterable[Holder]) -> Iterator[Part]:
+    for holder in holders:
+        for key, value in holder.read().items():
+            if type(value) not in ATOMS:
+                yield Part(holder.path_of(path, key), value)
+
+
+def pytree_children(node: Any) -> list[tuple[str, Any]]:
+    """Returns a pytree node's children, each with its step of a path. A leaf has none."""
+    if not is_leaf(node):
+        # Any object comes by here, even a module half way through its `__init__`.
+        with contextlib.suppress(Exception):
+            keyed, _ = jax.tree.flatten_with_path(node, lambda inner: inner is not node)
+            return [(without_addresses(str(key)), child) for (key,), child in keyed]
+    return []
+
+
+def _children(path: Path, node: Any) -> Iterator[Part]:
+    return (Part((*path, step), child) for step, child in pytree_children(node))
+
+
+def _partial_parts(path: Path, partial: frameworks.Partial) -> Iterator[Part]:
+    """A bound argument goes by the name of its parameter, such as `self`."""
+    fun, args, kwargs = partial
+    names = fun.__code__.co_varnames[: fun.__code__.co_argcount] if inspect.isfunction(fun) else ()
+    for position, value in enumerate(args):
+        yield Part((names[position],) if position < len(names) else (*path, f".args[{position}]"), value)
+    yield from (Part((keyword,), value) for keyword, value in kwargs.items())
+    yield Part(path, fun)
+
+
+def _wrapped_functions(path: Path, wrapper: Any) -> Iterator[Part]:
+    """Yields the functions in a library's callable, such as a `jit`, a `custom_vjp` or an `lru_cache`."""
+    if settings := jit_settings(wrapper):
+        yield Part(path, settings.fun)
+    else:
+        yield from (Part(path, inner) for inner in getattr(wrapper, "__dict__", {}).values() if callable(inner))

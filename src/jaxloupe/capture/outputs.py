@@ -1,0 +1,156 @@
+"""Which arrays a traced call returns: as `jit` would return them, or all that the plain call would leave behind."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.tree_util import SequenceKey
+
+from jaxloupe.call.copies import Copies
+from jaxloupe.call.leaves import RESULT, FlatTrees, Leaf, Rebuilt
+from jaxloupe.call.outcome import Outcome, carried_changes
+from jaxloupe.call.reach import Part
+from jaxloupe.call.resolving import Call
+from jaxloupe.call.snapshot import Snapshot
+from jaxloupe.capture.holding import PYTHON_NUMBERS, is_traceable
+from jaxloupe.capture.shardings import ShardingPrefix, Slot
+from jaxloupe.frameworks import nnx
+
+OutputGroups = tuple[list[Any], ...]
+
+
+class Outputs(abc.ABC):
+    """Makes the call inside a trace, and collects its outputs.
+
+    Attributes:
+        names: A name for each output, once the call has been made.
+        jit_options: The shardings for the `jit` that traces it.
+    """
+
+    def __init__(self, call: Call, inputs: Sequence[Leaf], snapshot: Snapshot) -> None:
+        self._call, self._inputs, self._snapshot = call, inputs, snapshot
+        self.names: list[str] = []
+        self.jit_options: dict[str, Any] = {}
+
+    @abc.abstractmethod
+    def collect(self, make_call: Callable[[], Any], arguments: Rebuilt, tracers: Sequence[Any]) -> OutputGroups:
+        """`arguments` are what `make_call` passes to the function, and `tracers` the inputs in them."""
+
+    def without_unchanged_state(self, groups: OutputGroups, tracers: Sequence[Any]) -> OutputGroups:
+        """Whether a hijax Variable has changed shows only once the program is lowered, which gives new `groups`."""
+        return groups
+
+
+class PlainOutputs(Outputs):
+    """Every tracer that the call returns or stores, so that `outcome` can be committed."""
+
+    outcome: Outcome
+
+    def collect(self, make_call: Callable[[], Any], arguments: Rebuilt, tracers: Sequence[Any]) -> OutputGroups:
+        originals = [Part((argument.name,), argument.value) for argument in self._call.arguments]
+        copies = Copies(originals, arguments.trees)
+        with nnx.tracers_as_data():
+            self.outcome = Outcome(make_call(), copies, self._snapshot)
+        self.names = [output.name for output in self.outcome.outputs]
+        return ([output.value for output in self.outcome.outputs],)
+
+
+class JitOutputs(Outputs):
+    """The result in JAX's order, and then the state that the call has changed, with the shardings of the user's jit."""
+
+    def __init__(self, call: Call, inputs: Sequence[Leaf], snapshot: Snapshot) -> None:
+        super().__init__(call, inputs, snapshot)
+        self._in_shardings = self._spread_in_shardings()
+        self._out_prefix = ShardingPrefix(call.jit and call.jit.out_shardings, "out_shardings")
+        # Shardings must be given before the outputs are known, so outputs are returned in one group for each.
+        state_slots = dict.fromkeys((None, sharding) for sharding in (None, *self._in_shardings))
+        self._slots: list[Slot] = [*self._out_prefix.slots, *state_slots]
+        out_shardings = tuple(sharding for _, sharding in self._slots)
+        if any(sharding is not None for sharding in out_shardings):
+            self.jit_options = {"in_shardings": tuple(self._in_shardings), "out_shardings": out_shardings}
+
+    def _spread_in_shardings(self) -> list[Any]:
+        jit = self._call.jit
+        if jit is None or jit.in_shardings is None:
+            return [None] * len(self._inputs)
+        prefix = ShardingPrefix(jit.in_shardings, "in_shardings")
+        positions = {id(argument): position for position, argument in enumerate(self._call.jit_arguments)}
+        shardings = []
+        for leaf in self._inputs:
+            position = positions.get(id(self._call.arguments[leaf.tree]))
+            shardings.append(None if position is None else prefix.slot_of(leaf, (SequenceKey(position),))[1])
+        return shardings
+
+    def collect(self, make_call: Callable[[], Any], arguments: Rebuilt, tracers: Sequence[Any]) -> OutputGroups:
+        result = nnx.with_traced_attributes_as_data(make_call())
+        leaves = FlatTrees([(RESULT, result)], split_nnx=self._call.splits_nnx).leaves
+        results = [leaf for leaf in leaves if self._is_output(leaf)]
+
+        groups: dict[Slot, list[Part]] = {slot: [] for slot in self._slots}
+        for leaf in results:
+            groups[self._out_prefix.slot_of(leaf)].append(Part(leaf.path, leaf.value))
+        groups[None, None] += self._in_plain_objects(leaves)
+        for leaf, sharding in self._changed_nnx_state(arguments, tracers, results):
+            groups[None, sharding].append(Part(leaf.path, leaf.value))
+        groups[None, None] += self._stored_in_arguments()
+        self.names = [part.name for group in groups.values() for part in group]
+        return tuple([part.value for part in group] for group in groups.values())
+
+    def _is_output(self, leaf: Leaf) -> bool:
+        if type(leaf.value) not in PYTHON_NUMBERS:
+            return is_traceable(leaf.value) and not isinstance(leaf.value, jax.ShapeDtypeStruct)
+        jit = self._call.jit
+        return "equinox" not in leaf.inside if jit is None else jit.library != "equinox"
+
+    def _in_plain_objects(self, leaves: Sequence[Leaf]) -> list[Part]:
+        """Returns the arrays in those leaves of the result that are neither arrays nor pytrees, such as dataclasses."""
+        objects = [Part(leaf.path, leaf.value) for leaf in leaves if not isinstance(leaf.value, jax.core.Tracer)]
+        arrays = self._arrays_in(objects)
+        if arrays and self._call.jit is not None:
+            raise TypeError(
+                f"{self._call.name} is jitted, so it cannot return the array {arrays[0].name}, which is in an object"
+                " that is no pytree. Register its class, as with `jax.tree_util.register_dataclass`."
+            )
+        return arrays
+
+    def _stored_in_arguments(self) -> list[Part]:
+        """Returns the arrays that the call has put into plain objects among its arguments. A jit would lose them."""
+        if self._call.jit is not None:
+            return []
+        changes = [change for change in carried_changes(self._snapshot) if change.watched.is_argument]
+        return self._arrays_in([part for change in changes for part in change.parts()])
+
+    def _arrays_in(self, parts: Sequence[Part]) -> list[Part]:
+        tracers = self._snapshot.tracers_in(parts)
+        return [part for part in tracers if isinstance(jax.typeof(part.value), jax.core.ShapedArray)]
+
+    def _changed_nnx_state(
+        self, arguments: Rebuilt, tracers: Sequence[Any], results: Sequence[Leaf]
+    ) -> list[tuple[Leaf, Any]]:
+        """Returns the state that the call wrote, and donated state, which the caller must be given back.
+
+        Each leaf comes with its sharding.
+        """
+        positions = {leaf.path: position for position, leaf in enumerate(self._inputs)}
+        returned = {id(leaf.value) for leaf in results if leaf.nnx_entry is not None}
+        changed = []
+        for leaf in FlatTrees(arguments.nnx_nodes, split_nnx=True).leaves:
+            if id(leaf.value) in returned or not self._is_output(leaf) or isinstance(leaf.value, jax.Ref):
+                continue
+            position = positions.get(leaf.path)
+            if position is None:
+                changed.append((leaf, None))
+            elif leaf.value is not tracers[position] or self._call.arguments[self._inputs[position].tree].donated:
+                changed.append((leaf, self._in_shardings[position]))
+        return changed
+
+    def without_unchanged_state(self, groups: OutputGroups, tracers: Sequence[Any]) -> OutputGroups:
+        inputs = {leaf.name: tracer for leaf, tracer in zip(self._inputs, tracers, strict=True)}
+        names = iter(self.names)
+        named = [[(next(names), value) for value in group] for group in groups]
+        changed = [[(name, value) for name, value in group if inputs.get(name) is not value] for group in named]
+        self.names = [name for group in changed for name, _ in group]
+        return tuple([value for _, value in group] for group in changed)

@@ -1,0 +1,243 @@
+"""Calls with every kind of argument, result and state. Each is made anew for each test, and takes `x` last."""
+
+import collections
+import dataclasses
+import functools
+import types
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+
+
+class Case(NamedTuple):
+    fun: Callable
+    args: tuple = ()
+    state: Callable[[], Any] = lambda: None
+    """Reads what the call may change."""
+
+
+CASES = {}
+
+
+def case(make):
+    CASES[make.__name__] = make
+    return make
+
+
+@dataclasses.dataclass(frozen=True)
+class Plain:
+    value: Any
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    value: Any
+
+
+@case
+def result_in_dataclasses():
+    return Case(lambda x: Plain([Slotted(jnp.log(x)), "text"]))
+
+
+@case
+def result_in_library_objects():
+    return Case(lambda x: types.SimpleNamespace(queue=collections.deque([collections.UserDict(y=jnp.log(x))])))
+
+
+@case
+def result_in_a_closure():
+    def fun(x):
+        y = jnp.log(x)
+        return lambda: y
+
+    return Case(fun)
+
+
+@case
+def dicts_in_their_own_order():
+    def fun(scales, x):
+        for scale in scales.values():
+            x = scale * x + 1
+        return {"z": jnp.log(x - 4), "a": x}
+
+    return Case(fun, ({"l2": jnp.float32(2), "l10": jnp.float32(3)},))
+
+
+@case
+def python_numbers():
+    return Case(lambda time, n, x: (jnp.log(x) * (time - 1e9), n * n), (1e9 + 1, 100_000))
+
+
+@case
+def numpy_numbers():
+    args = np.float64(1e9 + 1), np.array([1e9 + 2, 1e9 + 3])
+    return Case(lambda time, times, x: jnp.log(x) * float(time - 1e9) * (times - 1e9), args)
+
+
+@case
+def containers_that_are_written():
+    state = {"step": jnp.int32(0), "gone": 1, "log": []}
+
+    def fun(state, x):
+        state["step"] += 1
+        state.pop("gone", None)
+        state["log"].append(2 * x)
+        return jnp.log(x) * state["step"]
+
+    return Case(fun, (state,), lambda: state)
+
+
+class Rotary:
+    def __init__(self):
+        self.length, self.table = 0, None
+
+    def __call__(self, x):
+        if self.length != len(x):
+            self.length, self.table = len(x), jnp.cos(jnp.arange(len(x)))
+        return jnp.log(x) * self.table * self.scale
+
+    @functools.cached_property
+    def scale(self):
+        return jnp.sqrt(2.0)
+
+
+@case
+def lazy_argument():
+    rotary = Rotary()
+    return Case(lambda rotary, x: rotary(x), (rotary,), lambda: vars(rotary))
+
+
+@case
+def lazy_closure():
+    rotary = Rotary()
+    return Case(lambda x: rotary(x), (), lambda: vars(rotary))
+
+
+@case
+def lazy_static_field():
+    class Layer(eqx.Module):
+        weight: jax.Array
+        rotary: Rotary = eqx.field(static=True)
+
+        def __call__(self, x):
+            return self.weight * self.rotary(x)
+
+    layer = Layer(jnp.ones(2), Rotary())
+    return Case(layer, (), lambda: vars(layer.rotary))
+
+
+@case
+def lazy_functions():
+    table = None
+
+    @functools.cache
+    def mask(length):
+        return jnp.arange(length) + 1
+
+    def fun(x):
+        nonlocal table
+        table = jnp.cos(jnp.arange(2)) if table is None else table
+        return jnp.log(x) * mask(len(x)) * table
+
+    return Case(fun, (), lambda: table)
+
+
+class Trainer:
+    def __init__(self):
+        self.weights, self.steps, self.seen = (jnp.ones(2),), 0, np.zeros(2, "float32")
+        self.update = jax.jit(lambda weights, x: (weights[0] + jnp.log(x),), donate_argnums=0)
+
+    def step(self, x):
+        self.weights = self.update(self.weights, x)
+        self.steps += 1
+        self.seen += 1
+
+
+@case
+def object_that_donates_its_state():
+    trainer = Trainer()
+    return Case(trainer.step, (), lambda: (trainer.weights, trainer.steps, trainer.seen))
+
+
+@case
+def passed_ref():
+    total = jax.new_ref(jnp.zeros(2))
+
+    def fun(total, x):
+        total[...] += x
+        return jnp.log(x) * total[...]
+
+    return Case(fun, (total,), lambda: total[...])
+
+
+@case
+def captured_ref():
+    fun, (total,), state = passed_ref()
+    return Case(lambda x: fun(total, x), (), state)
+
+
+class Counting(nnx.Module):
+    def __init__(self):
+        self.linear = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+        self.calls = nnx.Variable(jnp.zeros(()))
+
+    def __call__(self, x):
+        self.calls[...] += 1
+        return self.linear(jnp.log(x)) * self.calls[...]
+
+
+def _counting(**defaults):
+    with nnx.var_defaults(**defaults):
+        model = Counting()
+    return Case(lambda model, x: model(x), (model,), lambda: model.calls[...])
+
+
+CASES["nnx_variables"] = functools.partial(_counting, ref=False)
+CASES["nnx_refs"] = functools.partial(_counting, ref=True)
+CASES["nnx_hijax"] = functools.partial(_counting, hijax=True)
+CASES["nnx_hijax_refs"] = functools.partial(_counting, hijax=True, ref=True)
+
+
+@case
+def nnx_layer_of_two_arguments():
+    model = Counting()
+    holder = nnx.Sequential(model)
+    return Case(lambda holder, model, x: holder(x) + model(x), (holder, model), lambda: model.calls[...])
+
+
+@case
+def nnx_dropout_as_the_callable():
+    model = nnx.Sequential(jnp.log, lambda x: jnp.tile(x, 16), nnx.Dropout(0.5, rngs=nnx.Rngs(0)))
+    return Case(model, (), lambda: model.layers[2].rngs.count[...])
+
+
+@case
+def nnx_training():
+    model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+    optimizer = nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param)
+
+    def step(model, optimizer, x):
+        optimizer.update(model, nnx.grad(lambda model: model(jnp.log(x)).sum())(model))
+
+    return Case(step, (model, optimizer), lambda: (model.kernel[...], optimizer.step[...]))
+
+
+@case
+def nnx_structure_that_changes():
+    class Sowing(nnx.Module):
+        def __init__(self):
+            self.steps = 0
+
+        def __call__(self, x):
+            self.steps += 1
+            self.seen = nnx.Intermediate((2 * x,))
+            return jnp.log(x)
+
+    model = Sowing()
+    return Case(model, (), lambda: (model.steps, hasattr(model, "seen") and model.seen.get_value()))

@@ -1,0 +1,164 @@
+"""What the matrix does not reach: refusals, limits, and calls that differ in one detail."""
+
+import functools
+import math
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from call_cases import Counting, Plain, Rotary
+from flax import nnx
+from support import names
+
+import jaxloupe as jl
+from jaxloupe.call import snapshot
+
+X = jnp.array([1.0, 2.0])
+
+
+def errors(f, g, *args):
+    return {row.name: row.error for row in jl.compare(f, g, *args)}
+
+
+@pytest.mark.parametrize("jit", [jax.jit, eqx.filter_jit])
+def test_a_jitted_function_cannot_return_a_plain_object(jit):
+    with pytest.raises(TypeError, match=r"cannot return the array result\['fit'\]\.value"):
+        jl.trace(jit(lambda x: {"fit": Plain(2 * x)}), X)
+
+
+def test_an_array_that_cannot_be_replaced_is_refused_before_any_change():
+    state = {"calls": 0}
+
+    def fun(state, x):
+        state["calls"] += 1
+        return {"rows": iter((2 * x,))}
+
+    with pytest.raises(TypeError, match=r"result\['rows'\]\[0\] cannot be carried"):
+        jl.probe(fun, by="line")(state, X)
+    assert state == {"calls": 0}
+
+
+def test_a_probe_returns_the_callers_own_objects_and_new_ones_that_work():
+    model, options = Counting(), {"x": X}
+    (same, same_options, new), _ = jl.probe(lambda model, options: (model, options, Counting()))(model, options)
+    assert same is model
+    assert same_options is options
+    new(X)
+    new.extra = 1
+    assert new.calls[...] == 1
+
+
+def test_a_change_to_a_model_that_is_no_argument_names_it():
+    model = Counting()
+    with pytest.raises(Exception, match="reaches model without being given it"):
+        jl.trace(lambda x: model(x), X)
+    with pytest.raises(Exception, match="Cannot mutate"):
+        jax.jit(lambda x: jl.probe(lambda model, x: model(x))(model, x)[0])(X)
+    assert model.calls[...] == 0
+
+
+def test_a_trace_that_fails_leaves_no_tracer():
+    rotary = Rotary()
+    with pytest.raises(ZeroDivisionError):
+        jl.trace(lambda x: (rotary(x), 1 / 0), X)
+    assert vars(rotary) == vars(Rotary())
+
+
+def test_a_probe_commits_no_tracer_of_an_inner_jit():
+    rotary = Rotary()
+    jl.probe(jax.jit(lambda x: rotary(x)))(X)
+    assert vars(rotary) == vars(Rotary())
+
+
+def test_a_log_shows_that_the_function_ran():
+    log = []
+    jl.trace(lambda x: log.append("traced"), X)
+    assert log == ["traced"]
+
+
+def test_hijax_variables_read_as_plain_ones():
+    def step(model, x):
+        return nnx.Param(2 * model.kernel[...], hijax=model.kernel.hijax), jax.jit(lambda model: model(x))(model)
+
+    with nnx.var_defaults(hijax=True):
+        model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+    plain = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+    ours, theirs = jl.trace(step, model, X), jl.trace(step, plain, X)
+    assert names(ours, "output") == names(theirs, "output")
+    assert [(row.name, row.parameters, row.flops) for row in ours.summary()] == [
+        (row.name, row.parameters, row.flops) for row in theirs.summary()
+    ]
+    assert jl.trace(lambda x: model(x), X).cost()[0].flops == jl.trace(lambda x: plain(x), X).cost()[0].flops
+    np.testing.assert_allclose(jl.probe(step)(model, X)[0][0][...], 2 * plain.kernel[...])
+
+
+def test_numpy_arguments_are_put_back_or_cannot_be_written(monkeypatch):
+    def double(x):
+        x *= 2
+        return x
+
+    x = np.ones(4, "float32")
+    assert errors(double, lambda x: 2 * x, x)["(result)"] == 0
+    monkeypatch.setattr(snapshot, "MAX_SAVED_BYTES", 8)
+    with pytest.raises(ValueError, match="read-only"):
+        jl.compare(double, double, x)
+    assert (x.tolist(), x.flags.writeable) == ([1] * 4, True)
+
+
+class Stepper(nnx.Module):
+    def __init__(self):
+        self.weight = nnx.Param(jnp.ones(2))
+
+    def step(self, x, rate=0.5):
+        self.weight[...] -= rate * x
+
+    def grow(self, x):
+        self.weight.set_value(jnp.ones(3))
+
+
+def test_compare_sees_the_state_of_bound_methods():
+    model = Stepper()
+    assert errors(model.step, Stepper().step, X)["(state)"] == 0
+    assert errors(model.step, functools.partial(model.step, rate=0.25), X)["(state)"] == pytest.approx(1.25**0.5)
+    assert errors(model.step, lambda x: None, X)["(state)"] == pytest.approx(5**0.5)
+    table = jl.compare(model.step, model.grow, X)
+    assert table[-2].error == math.inf
+    assert "model.weight is of shape (2,) in the first, and of shape (3,) in the second" in str(table)
+
+
+@pytest.mark.parametrize(
+    "other", [lambda x: (x[0], "sum"), lambda x: (x, "mean"), lambda x: (x,), lambda x: Plain(x), lambda x: None]
+)
+def test_results_that_cannot_be_compared_fail_any_tolerance(other):
+    assert errors(lambda x: (x, "sum"), other, X)["(result)"] == math.inf
+
+
+def test_large_integers_are_compared_exactly():
+    assert jl.compare(lambda n: n, lambda n: n + 1, 10**30)[-1].largest == 1
+    with jax.enable_x64():
+        assert jl.compare(lambda n: n, lambda n: n + 1, jnp.array([2**62, -(2**62)]))[-1].largest == 1
+
+
+def test_find_nan_neither_invents_nor_denies_a_nan_of_the_eager_call():
+    assert jl.find_nan(lambda x, a, b: x / (a - b) * 0, X, 1 + 1e-9, 1.0) is None
+    report = jl.find_nan(lambda x: x[0] / x[1] / x[2] * 0, jnp.float32([1e30, 1e-30, 1e30]))
+    assert (report.primitive, report.infinity.primitive) == ("mul", "div")
+
+
+@pytest.mark.parametrize("value", [math.nan, np.array([1, math.nan])])
+def test_a_nan_in_a_64_bit_argument_is_named(value):
+    assert jl.find_nan(lambda x, scale: x * scale, X, value).argument == "scale"
+
+
+@pytest.mark.parametrize("ref", [False, True])
+def test_updates_go_back_to_the_device_and_the_dtype_of_the_state(ref):
+    with nnx.var_defaults(ref=ref):
+        model = Counting()
+        model.calls = nnx.Variable(jnp.zeros((), "bfloat16"))
+    home = model.calls[...].device
+    assert jl.backend.func_on_device(lambda model: model(jnp.ones(2)), "cpu:1", model).device.id == 1
+    jl.backend.full_precision(model)(X)
+    assert (model.calls[...], model.calls[...].dtype, model.calls[...].device) == (2, jnp.bfloat16, home)
+    assert ref or not model.calls[...].committed
