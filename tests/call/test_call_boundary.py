@@ -80,7 +80,7 @@ def test_a_log_shows_that_the_function_ran():
 
 def test_hijax_variables_read_as_plain_ones():
     def step(model, x):
-        return nnx.Param(2 * model.kernel[...], hijax=model.kernel.hijax), jax.jit(lambda model: model(x))(model)
+        return nnx.Param(2 * model.kernel[...], hijax=model.kernel.hijax), model(x)
 
     with nnx.var_defaults(hijax=True):
         model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
@@ -162,3 +162,10 @@ def test_updates_go_back_to_the_device_and_the_dtype_of_the_state(ref):
     jl.backend.full_precision(model)(X)
     assert (model.calls[...], model.calls[...].dtype, model.calls[...].device) == (2, jnp.bfloat16, home)
     assert ref or not model.calls[...].committed
+
+
+def test_a_partial_pickles_as_it_did():
+    """A pin holds a digest of what a callback pickles as."""
+    callback = functools.partial(np.add, 1)
+    jl.trace(lambda x: jax.pure_callback(callback, x, x), X)
+    assert callback.__reduce__() == functools.partial(np.add, 1).__reduce__()

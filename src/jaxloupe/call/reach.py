@@ -99,7 +99,7 @@ def code_parts(part: Part) -> Iterator[Part]:
         yield Part(path, value.__func__)
     elif is_users_class(type(value), may_be_users):
         yield Part((type(value).__name__,), type(value))
-    elif callable(value):
+    elif callable(value) and not isinstance(value, functools.partial):  # Reading its `__dict__` would give it one.
         yield from _wrapped_functions(path, value)
 
 
