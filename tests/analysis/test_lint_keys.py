@@ -183,6 +183,8 @@ REPEATED_SPLITS = {
     "a third time": (True, lambda k: [bits(split(k, 3)[i]) for i in (0, 1, 0)]),
     "overlapping slices": (True, lambda k: [jax.vmap(bits)(split(k, 4)[i : i + 2]) for i in (0, 1)]),
     "separate slices": (False, lambda k: [jax.vmap(bits)(split(k, 4)[i : i + 2]) for i in (0, 2)]),
+    "all and one of many": (True, lambda k: (jax.vmap(bits)(split(k, 1000)), bits(split(k, 1000)[3]))),
+    "one by a counter and all": (True, lambda k: (counted(k), lax.map(bits, split(k, 6)))),
     "returned twice": (True, lambda k: (split(k)[0], split(k)[0])),
     "returned by each trip": (True, lambda k: jax.vmap(bits)(scanned(lambda c, _: (c, split(k)[0]))[1])),
     "carried and drawn from": (False, lambda k: scanned(lambda k, _: (split(k)[0], bits(split(k)[1])), k)),

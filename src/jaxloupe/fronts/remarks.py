@@ -44,6 +44,4 @@ def edit_remarks(edits: Mapping[Cell, Sequence[Change]]) -> Iterator[Remark]:
         place = " · ".join(filter(None, [cell.origin.module, str(cell.origin.line or cell.node.name)]))
         for change in changes:
             where = f"before {place}" if change.kind == "removed" else place
-            yield Remark(
-                f"{change.kind} {change.term.op}", where, change.detail.replace(" -> ", " → "), [cell], change.kind
-            )
+            yield Remark(f"{change.kind} {change.term.op}", where, change.in_words("→"), [cell], change.kind)

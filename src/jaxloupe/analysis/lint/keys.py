@@ -150,7 +150,7 @@ class _ReuseSearch:
         return None
 
     def _takes_one_key_on_each_trip(self, split: Cell, loop: Cell) -> bool:
-        for value, reader in self._splits.taken_keys(split):
+        for value, reader, _ in self._splits.taken_keys(split):
             is_returned_by_branch = reader.node.op in traits.BRANCHES
             if loop not in value.varies_in and not is_returned_by_branch and not _is_conditional(reader, loop):
                 return True

@@ -11,10 +11,14 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jaxloupe.analysis.lint.key_values import SPLIT, KeyValue, KeyValues
+from jaxloupe.core import traits
 from jaxloupe.core.cells import Cell, Source
 
 _MAX_FURTHER_SPLITS = 3
 """A chain of `key, subkey = split(key)` would otherwise be followed to its end from each of its links."""
+_KEEPING_ALL_KEYS = traits.RESHAPES | traits.MARKERS | traits.RESHARDS | {"input", "random_unwrap", "random_wrap"}
+_ALL_KEYS = -1
+"""Stands in for the number of a key. A split that is taken whole clashes with any part, even at an unknown index."""
 
 
 class TakenKey(NamedTuple):
@@ -22,6 +26,7 @@ class TakenKey(NamedTuple):
 
     value: KeyValue
     reader: Cell
+    is_whole_split: bool
 
 
 class Splits:
@@ -51,25 +56,30 @@ class Splits:
         if identity not in self._takers:
             self._takers[identity] = dict.fromkeys(self._taken_numbers(previous), previous)
         takers = self._takers[identity]
-        first_takers = [takers.setdefault(number, split) for number in self._taken_numbers(split)]
-        return next((taker for taker in first_takers if taker is not split), None)
+        numbers = list(self._taken_numbers(split))
+        clashing = list(takers) if _ALL_KEYS in numbers else [_ALL_KEYS, *numbers]
+        earlier = next((takers[number] for number in clashing if number in takers), None)
+        for number in numbers:
+            takers.setdefault(number, split)
+        return earlier
 
     def taken_keys(self, split: Cell) -> Iterator[TakenKey]:
-        pending, seen = [(Source(split, 0), 0)], set[Source]()
+        pending, seen = [(Source(split, 0), 0, True)], set[Source]()
         while pending:
-            source, further_splits = pending.pop()
+            source, further_splits, is_whole = pending.pop()
             for reader, position in self._readers.get(source, ()):
                 depth = further_splits + 1 if reader.node.op == SPLIT else further_splits
                 results = self._values.results_made_from(reader, position)
                 if not results or depth > _MAX_FURTHER_SPLITS:
-                    yield TakenKey(self._values.of(source), reader)
+                    yield TakenKey(self._values.of(source), reader, is_whole)
                     continue
-                pending += [(result, depth) for result in results if result not in seen]
+                stays_whole = is_whole and reader.node.op in _KEEPING_ALL_KEYS
+                pending += [(result, depth, stays_whole) for result in results if result not in seen]
                 seen.update(results)
 
     def _taken_numbers(self, split: Cell) -> Iterator[int]:
         for taken in self.taken_keys(split):
-            yield from taken.value.numbers.ravel().tolist()
+            yield from [_ALL_KEYS] if taken.is_whole_split else taken.value.numbers.ravel().tolist()
 
     def _identity(self, split: Cell) -> bytes:
         return self._values.of(Source(split, 0)).numbers.tobytes()
