@@ -28,6 +28,7 @@ _MAX_ELEMENTS = 256
 _MAX_WORDS = 4
 """The numbers of typed keys lie this far apart, which leaves room for those of their words."""
 
+_NO_LOOPS = frozenset[Cell]()
 _IDENTITIES = traits.MARKERS | traits.RESHARDS | {"copy", "stage"}
 _DETERMINISTIC = traits.ELEMENTWISE.union(
     traits.REARRANGING,
@@ -40,7 +41,7 @@ _DETERMINISTIC = traits.ELEMENTWISE.union(
 class KeyValue(NamedTuple):
     numbers: Numbers
     """In a loop, these are the numbers of the first trip."""
-    varies_in: frozenset[Cell] = frozenset()
+    varies_in: frozenset[Cell] = _NO_LOOPS
     """The loops in which it may change from one trip to the next."""
     is_from_flax: bool = False
 
@@ -103,8 +104,10 @@ class KeyValues:
 
     def _derive_operation(self, cell: Cell, result: int, operands: list[KeyValue]) -> KeyValue | None:
         node, array = cell.node, cell.node.types[result]
-        wired = {wire.position for wire in cell.wires}
-        literals = {i: literal_operand(cell, i) for i in range(len(node.operands)) if i not in wired}
+        literals = {}
+        if len(operands) < len(node.operands):
+            wired = {wire.position for wire in cell.wires}
+            literals = {i: literal_operand(cell, i) for i in range(len(node.operands)) if i not in wired}
         if None in literals.values():
             return None
 
@@ -118,8 +121,11 @@ class KeyValues:
             inputs = *literals.items(), *(n.tobytes() for n in operand_numbers), *(t.text for t in operand_types)
             numbers = self._numbers_for((node.op, repr(node.params), result, array.text, inputs), array)
 
-        varies_in = frozenset[Cell]().union(*(operand.varies_in for operand in operands))
-        is_from_flax = is_called_by(cell, "flax") or any(operand.is_from_flax for operand in operands)
+        varies_in, is_from_flax = _NO_LOOPS, is_called_by(cell, "flax")
+        for operand in operands:
+            if operand.varies_in:
+                varies_in |= operand.varies_in
+            is_from_flax = is_from_flax or operand.is_from_flax
         return KeyValue(numbers, varies_in, is_from_flax)
 
     def _derive_input(self, cell: Cell, operands: list[KeyValue]) -> KeyValue | None:
