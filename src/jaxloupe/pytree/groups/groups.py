@@ -208,7 +208,9 @@ class Groups:
             batch_size: Run this many members at a time, in a loop, to bound the memory taken.
 
         Raises:
-            ValueError: `fn` changes a member's NNX state, such as its `Rngs`, and does not return that.
+            ValueError: `fn` changes a member's NNX state, such as its `Rngs`, and does not return that; or
+                it writes to a ref or to the data of an argument.
+            TypeError: `fn` returns a member's array inside an object that is not a pytree.
         """
         _check_batch_size(batch_size)
         call = MemberCall(fn, shared, "Groups.map")

@@ -12,6 +12,7 @@ from jaxtyping import Int, PyTree
 
 from jaxloupe import frameworks
 from jaxloupe._compat import arrays
+from jaxloupe.call.reach import Part
 from jaxloupe.frameworks import nnx
 from jaxloupe.pytree import device
 from jaxloupe.pytree.edges import Lengths, pad_with_edges
@@ -279,6 +280,16 @@ class Inputs:
         if self.segments is not None and path.startswith("each["):
             return RowOwners(path, "segment", self.segments[rows])
         return RowOwners(path, "member", self.kind.positions[rows])
+
+    def user_objects(self, row: int) -> list[Part]:
+        """Returns what holds the objects that `member` passes on without copying them, such as static fields."""
+        member, segment_tree = (self.stack, None) if self.segments is None else self.stack
+        parts = [Part(("member",), member), Part(("each[segment]",), segment_tree)]
+        parts += [Part(("an ignored field",), value) for value in self.kind.ignored_values[0]]
+        for number in self.kind.parameters[row]:
+            for name, value in self.parameters.slot_entries[number].metadata.items():
+                parts.append(Part(("parameter", f".{name}"), value))
+        return parts
 
     def full_stack(self, skeleton: PyTree = None) -> PyTree:
         """Returns the stack with its parameters and ignored fields. `skeleton` may replace the stored stack."""

@@ -50,6 +50,7 @@ class Parameter:
     def __init__(self, node: Any, value_field_alone: bool = False) -> None:
         """With `value_field_alone`, any array outside the field `value` is metadata."""
         if is_leaf(node) and not is_array(node):
+            _refuse_foreign_arrays([node], node)
             raise TypeError(
                 f"shared picked {describe(node)}, which has no identity to tie by. Pick the nodes or the arrays"
                 " that hold the parameters."
@@ -135,7 +136,7 @@ class Parameter:
 def _refuse_foreign_arrays(leaves: Sequence[Any], node: Any) -> None:
     try:
         for leaf in leaves:
-            if not is_array(leaf):
+            if leaf is not None and not is_array(leaf):
                 refuse_foreign_array(leaf)
     except LeafError as error:
         raise ValueError(f"tree_group failed at a value of a shared {type(node).__name__}: {error.message}") from None

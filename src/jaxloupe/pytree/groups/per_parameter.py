@@ -36,7 +36,7 @@ def batches_for(parameters: Parameters, vector: Vector, call: MemberCall) -> lis
     for inputs in _as_members(parameters, vector):
         example = parameters.entries[inputs.kind.positions[0]]
         if example.types:
-            batches += batches_of([inputs], call._replace(fn=_for_each_element(call.fn, example)))
+            batches += batches_of([inputs], call.wrapped(_for_each_element(call.fn, example)))
     return batches
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -18,20 +19,35 @@ from jaxloupe.pytree.fixed import fixed
 from jaxloupe.pytree.groups import marks, state
 from jaxloupe.pytree.groups.classes import Rows
 from jaxloupe.pytree.groups.inputs import Detail, Inputs, InputSource, StackLeaf
+from jaxloupe.pytree.groups.side_effects import SideEffectGuard
 from jaxloupe.pytree.groups.varying import MetadataWatch
 from jaxloupe.pytree.leaves import is_data
 from jaxloupe.pytree.skeleton import Skeleton
 
 
-class MemberCall(NamedTuple):
+class MemberCall:
     """The user's function, with the arguments that follow the member."""
 
-    fn: Callable[..., PyTree]
-    args: Sequence[Any]
-    method: str
-    """What errors call the method, such as `Groups.map`."""
-    subject: Callable[[int], str] = "member {}".format
-    """Returns what errors call the member at a position."""
+    def __init__(
+        self,
+        fn: Callable[..., PyTree],
+        args: Sequence[Any],
+        method: str,
+        subject: Callable[[int], str] = "member {}".format,
+    ) -> None:
+        self.fn = fn
+        self.args = args
+        self.method = method
+        """What errors call the method, such as `Groups.map`."""
+        self.subject = subject
+        """Returns what errors call the member at a position."""
+        self.guard = SideEffectGuard(fn, args, method)
+
+    def wrapped(self, wrapper: Callable[..., PyTree]) -> MemberCall:
+        """Returns the same call, made through a wrapper of the function."""
+        call = copy.copy(self)
+        call.fn = wrapper
+        return call
 
 
 class TrueShapes(NamedTuple):
@@ -100,6 +116,7 @@ def trace_batch(
             result = call.fn(*arguments, *call.args)
             writes = state_watch.writes(result)
         leaves, treedef = jax.tree.flatten(_as_arrays(watch.finish(result)))
+        call.guard.check_result(leaves, treedef)
         written = [write.path for write in writes]
         for write in writes:
             leaves += [False if write.before is None else write.before, write.after]
@@ -107,7 +124,8 @@ def trace_batch(
 
     def trace(mode: Callable[[], AbstractContextManager[Any]]) -> Any:
         try:
-            return jax.make_jaxpr(lambda *arrays: member_call(mode, arrays))(*types.values())
+            with call.guard.restoring(inputs.user_objects(rows[0])):
+                return jax.make_jaxpr(lambda *arrays: member_call(mode, arrays))(*types.values())
         finally:
             watch.close()
 
@@ -117,6 +135,7 @@ def trace_batch(
     if program is None:
         # Under `vmap`, Python code can branch on what it computes from concrete arrays, as JAX's caches do on bounds.
         program = trace(jax.ensure_compile_time_eval)
+    call.guard.check_program(program)
     if written:
         state.check_unchanged(program, written, call.method)
         program = jaxprs.with_outputs(program, jaxprs.opened(program).outvars[: treedef.num_leaves])
