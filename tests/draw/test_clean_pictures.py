@@ -1,7 +1,8 @@
 """Parameters, ties, kernels and shardings in pictures."""
 
 import re
-import shutil
+import shlex
+import sys
 
 import equinox as eqx
 import jax
@@ -13,7 +14,7 @@ from support import parsed, shown
 
 import jaxloupe as jl
 from jaxloupe._compat.shardings import argument_shardings, differing_axes
-from jaxloupe.draw import style
+from jaxloupe.draw import bundled_dot, style
 from jaxloupe.draw.layout import lay_out
 
 KEY = jax.random.key(0)
@@ -173,7 +174,8 @@ def test_a_backward_box_says_that_its_rms_is_of_what_comes_in():
 def test_edges_are_straight_if_graphviz_finds_no_curve(tmp_path, monkeypatch):
     refusal = "echo 'Error: in routesplines, Pshortestpath failed' >&2; exit 1"
     fake = tmp_path / "dot"
-    fake.write_text(f'#!/bin/sh\ncase "$*" in *splines=line*) exec {shutil.which("dot")} "$@";; esac\n{refusal}\n')
+    real = shlex.join([sys.executable, "-P", bundled_dot.__file__])
+    fake.write_text(f'#!/bin/sh\ncase "$*" in *splines=line*) exec {real} "$@";; esac\n{refusal}\n')
     fake.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     assert b"</svg>" in lay_out("digraph { a -> b }", "svg")

@@ -1,5 +1,6 @@
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -30,6 +31,9 @@ ENDLESS = (
 def _either_graphviz(request, monkeypatch):
     if request.param == "bundled":
         monkeypatch.setenv("PATH", "")
+    elif not shutil.which("dot"):
+        assert not os.environ.get("CI"), "CI must test the system's Graphviz, and there is no `dot` on the PATH."
+        pytest.skip("There is no `dot` on the PATH.")
 
 
 @pytest.mark.usefixtures("_either_graphviz")
