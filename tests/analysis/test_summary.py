@@ -155,7 +155,7 @@ def chain(layers, x):
     ("times", "names"),
     [
         ([1, 1, 2, 1, 1], ["layers[0..1,3..4]", "layers[2]"]),
-        ([1, 2] * 5, ["layers[0,2,..,8]", "layers[1,3,..,9]"]),
+        ([1, 2] * 5, ["layers[0,2,…,8]", "layers[1,3,…,9]"]),
     ],
 )
 def test_layers_that_do_other_work_stay_apart(times, names):

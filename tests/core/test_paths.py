@@ -4,7 +4,8 @@ import jax.numpy as jnp
 import pytest
 
 import jaxloupe as jl
-from jaxloupe.core.paths import key_of, parse_path
+from jaxloupe.core.paths import key_of, parse_path, path_text
+from jaxloupe.core.siblings import fold_siblings, merged_path
 from jaxloupe.draw.whole import main_region
 
 KEYS = ["a.b", "a[0]", "]", "0..3", "it's", 'a "b"', "'\"]['", "back\\", " ", ""]
@@ -26,3 +27,42 @@ def test_inputs_and_outputs_have_their_paths(stage):
     nodes = main_region(program.graph(stage)).nodes
     assert {node.path for node in nodes if node.kind == "input"} == {("p", f"[{key!r}]", "[0]") for key in KEYS}
     assert {node.path for node in nodes if node.kind == "output"} == {("result", f"[{key!r}]") for key in KEYS}
+
+
+def folded(paths, at_least=2):
+    return [path_text(merged_path(group)) for group in fold_siblings(paths, lambda path: path, at_least=at_least)]
+
+
+@pytest.mark.parametrize(
+    ("keys", "names"),
+    [
+        ([0, 1, 2], ["0..2"]),
+        ([0, 1, 3], ["0..1,3"]),
+        ([0, 2, 4, 6, 8], ["0,2,…,8"]),
+        ([0, 1, 4, 9, 16, 25], ["0..1,4,9,16,25"]),
+        (["w_08", "w_09", "w_10"], ["'w_08..10'"]),
+        (["a.0", "a.1", "a[0]", "a[1]"], ["'a.0..1'", "'a[0..1]'"]),
+        (["0..3", "0..4", "0..5"], ["'0..3'", "'0..4'", "'0..5'"]),
+        ([-1, -2, 0.5, 0.6], ["-1", "-2", "0.5", "0.6"]),
+        (["norm1", "norm2"], ["'norm1'", "'norm2'"]),
+        (["fc1", "fc2", "fc3"], ["'fc1..3'"]),
+        (["conv_3_3", "conv_5_5"], ["'conv_3_3'", "'conv_5_5'"]),
+        ([(0, 0), (0, 1), (1, 0), (1, 1)], ["(0..1, 0..1)"]),
+        ([(0, 0), (0, 1), (1, 0)], ["(0, 0..1)", "(1, 0)"]),
+    ],
+)
+def test_a_range_covers_exactly_the_siblings_that_it_stands_for(keys, names):
+    assert folded([("p", f"[{key!r}]") for key in keys]) == [f"p[{name}]" for name in names]
+
+
+@pytest.mark.parametrize(
+    ("paths", "name"),
+    [
+        (["a[0].b", "a[1].b", "a[2].b"], "a[0..2].b"),
+        (["m['jes'].x", "m['jer'].x"], "m[*]"),
+        (["m['a.x']", "m['a.y']"], "m[*]"),
+        (["x", "y", "z"], "x … z"),
+    ],
+)
+def test_merged_paths(paths, name):
+    assert path_text(merged_path(map(parse_path, paths))) == name

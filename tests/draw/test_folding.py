@@ -20,7 +20,6 @@ import jaxloupe as jl
 from jaxloupe.core import cells as cells_module
 from jaxloupe.draw import style
 from jaxloupe.draw.explorer.views import drawings_of
-from jaxloupe.draw.folding.names import merged_path
 from jaxloupe.draw.whole import main_region
 
 X = jnp.ones(3)
@@ -33,7 +32,7 @@ def equation_count(jaxpr):
 
 def check_nothing_vanishes(picture, operation_count, budget):
     drawing, cells = picture._page.drawing, picture._page.folder.cells
-    in_frames = [cell for box in drawing.view.opened for cell in box.own]
+    in_frames = [cell for box in drawing.view.opened for cell in box.own_cells]
     assert collections.Counter([*(c for box in drawing.nodes for c in box.cells()), *in_frames]) == dict.fromkeys(
         cells.all, 1
     )
@@ -254,19 +253,6 @@ def test_deep_recursion_folds():
 @pytest.mark.parametrize("fun", [lambda: None, lambda: 1.0, lambda: jax.jit(lambda: 2.0)()])
 def test_programs_with_next_to_nothing_in_them(fun, tmp_path):
     assert "<svg" in jl.show(fun).save(tmp_path / "empty.html").read_text()
-
-
-@pytest.mark.parametrize(
-    ("paths", "merged"),
-    [
-        (["a[0].b", "a[1].b", "a[2].b"], "a[0..2].b"),
-        (["a[0]", "a[1]", "a[3]"], "a[0..1,3]"),
-        (["m['jes'].x", "m['jer'].x"], "m[*]"),
-        (["x", "y", "z"], "x … z"),
-    ],
-)
-def test_merged_paths(paths, merged):
-    assert merged_path(paths) == merged
 
 
 class TestFocus:

@@ -133,13 +133,13 @@ RELU, TANH = (2, "relu", False), (2, "tanh", False)
 
 def instances_of(box):
     """Each instance as a set of operations and wires, which are named by their leaves."""
-    leaves = [leaf for leaf in box.leaves() if leaf.count and not leaf.own[0].is_literal]
-    assert all(len(leaf.own) == leaf.repeat and leaf.repeat % box.repeat == 0 for leaf in leaves)
+    leaves = [leaf for leaf in box.leaves() if leaf.count and not leaf.own_cells[0].is_literal]
+    assert all(len(leaf.own_cells) == leaf.repeat and leaf.repeat % box.repeat == 0 for leaf in leaves)
     for number in range(box.repeat):
         names = {}
         for leaf in leaves:
             each = leaf.repeat // box.repeat
-            names |= {cell: (leaf, i) for i, cell in enumerate(leaf.own[number * each : (number + 1) * each])}
+            names |= {cell: (leaf, i) for i, cell in enumerate(leaf.own_cells[number * each : (number + 1) * each])}
         yield frozenset(
             (name, cell.node.op, box.is_uniform and cell.node.type_texts, *(names.get(w.cell) for w in cell.wires))
             for cell, name in names.items()

@@ -25,7 +25,7 @@ class Port(NamedTuple):
 
 
 WHOLE = -1
-"""As `Port.result`: all results as one value, as HLO passes tuples."""
+"""The `Port.result` that stands for all of a node's results as one value, as HLO passes tuples."""
 
 
 class Scalar(str):
@@ -48,13 +48,13 @@ class Body(NamedTuple):
     relative: bool = True
     """Whether the origins inside continue the node's. In an HLO loop or fusion they repeat it instead."""
     runs: int = 1
-    """For each run of the node. Of a branch, if it is taken."""
+    """How often it runs for each run of the node. For a branch, how often if it is taken."""
     doubt: str = ""
     """Why `runs` is a guess, if it is."""
     carried: range = range(0)
-    """The inputs that are the first results of the trip before."""
+    """The inputs of a loop's body that receive the leading results of the previous trip."""
     platforms: frozenset[str] | None = None
-    """For a branch that is chosen by platform, and not by data: which take it. Empty is all that are left."""
+    """For a branch that is chosen by platform, and not by data: the platforms that take it. Empty means all others."""
 
 
 class Place(NamedTuple):
@@ -72,11 +72,20 @@ NEW = Place("new")
 UNKNOWN_TRIPS = "a loop of unknown length counts one trip"
 
 
+class ArgumentRef(NamedTuple):
+    """How the records of modules refer to an input of a traced program."""
+
+    anchor: Path
+    """Its path among the layers. Under `jax.jit`, that of an NNX variable differs from its pytree path."""
+    variable_id: int | None
+    """The id of its variable in the Jaxpr."""
+
+
 @dataclasses.dataclass(slots=True, eq=False)
 class Node:
     kind: Literal["input", "constant", "operation", "output"]
     op: str
-    """As its stage names it."""
+    """The operation's name in its stage."""
     types: tuple[ArrayType, ...] = ()
     operands: tuple[Operand, ...] = ()
     name: str = ""
@@ -88,31 +97,33 @@ class Node:
     primitive: str = ""
     """The Jaxpr's name for what it does. Empty for an HLO instruction whose work is not known."""
     params: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    """Those that `primitive` has in a Jaxpr, with 1 for a symbolic length. A constant has its `value`."""
+    """The parameters that `primitive` has in a Jaxpr, with 1 for a symbolic length. A constant has its `value`."""
     has_symbolic_params: bool = False
     has_effects: bool = False
     key: Hashable = None
-    """Finds its line in its stage's listing."""
+    """The key of its line in its stage's listing."""
     instruction: str = ""
     """Its name in an HLO module."""
     lowered_from: str = ""
     """The JAX primitive that an HLO instruction was made for, if its metadata says."""
     places: tuple[Place, ...] = ()
-    """For each of `types`. A Jaxpr has none."""
+    """Where each of `types` lies. Empty in a Jaxpr."""
     traced_in: tuple[tuple[str, int], ...] = ()
-    """Within its region: each vmap and call that it was traced inside, and which one that is. Some are gone since."""
+    """Each vmap and call in its region that it was traced inside, as a name and an id. JAX may have inlined them."""
     path: Path = ()
     """The pytree path of an input or output, of which `name` is the text."""
+    argument: ArgumentRef | None = None
 
     def set_path(self, path: Path) -> None:
         self.path, self.name = path, "".join(path)
 
     @property
     def written(self) -> tuple[ArrayType, ...]:
-        """The results that it makes, without workspaces and operands that it only hands on."""
+        """The types of the results that it writes, without workspaces and operands that it only passes on."""
         if not self.places:
             return self.types
-        return tuple(own for own, place in zip(self.types, self.places, strict=True) if place.kind in ("new", "update"))
+        pairs = zip(self.types, self.places, strict=True)
+        return tuple(array_type for array_type, place in pairs if place.kind in ("new", "update"))
 
     @property
     def has_borrowed_origin(self) -> bool:
@@ -121,16 +132,16 @@ class Node:
 
     @property
     def type_texts(self) -> tuple[str, ...]:
-        return tuple([own.text for own in self.types])
+        return tuple([array_type.text for array_type in self.types])
 
     @property
     def shown_types(self) -> tuple[str, ...]:
-        return tuple([own.shown for own in self.types])
+        return tuple([array_type.shown for array_type in self.types])
 
 
 @dataclasses.dataclass(slots=True, eq=False)
 class Region:
-    """A function, or as the main one a whole program. Its nodes come after the nodes that they use."""
+    """A function, with its nodes in topological order. The main region stands for the whole program."""
 
     name: str
     nodes: list[Node] = dataclasses.field(default_factory=list)
@@ -149,25 +160,26 @@ class Region:
         return types if operand.result == WHOLE else types[operand.result : operand.result + 1]
 
     def maker_of(self, operand: Operand, part: int = 0, through: Collection[str] = ("view",)) -> Port:
-        """In HLO, the node that one array of a value comes from, looking `through` these kinds of place."""
+        """Returns the HLO node that one array of a value comes from, looking `through` these kinds of place."""
         while True:
             assert isinstance(operand, Port)
             node = self.nodes[operand.node]
-            if part >= len(node.places) or (place := node.places[part]).kind not in through:
+            if part >= len(node.places) or node.places[part].kind not in through:
                 return Port(operand.node, part)
+            place = node.places[part]
             operand, part = node.operands[place.operand], place.part
 
 
-def once(question: Callable[[K], T]) -> Callable[[K], T]:
-    """Keeps the answer in the `memo` of what was asked about. Nobody may change it."""
+def once(function: Callable[[K], T]) -> Callable[[K], T]:
+    """Caches a function's result in the `memo` of its argument. Callers must not change that result."""
 
-    @functools.wraps(question)
-    def remembered(subject: Any) -> T:
-        if question not in subject.memo:
-            subject.memo[question] = question(subject)
-        return subject.memo[question]
+    @functools.wraps(function)
+    def cached(subject: Any) -> T:
+        if function not in subject.memo:
+            subject.memo[function] = function(subject)
+        return subject.memo[function]
 
-    return remembered
+    return cached
 
 
 def _callees(region: Region) -> Iterator[Region]:
@@ -175,12 +187,12 @@ def _callees(region: Region) -> Iterator[Region]:
 
 
 def regions(main: Region) -> list[Region]:
-    """Each region once, after all the regions that call it."""
+    """Returns each region once, after all the regions that call it."""
     return [*post_order([main], _callees)][::-1]
 
 
 def source_lines(main: Region) -> Iterator[tuple[Node, Sequence[Frame]]]:
-    """Each node once, with the user's line. A node in a library function gets the lines of all its callers."""
+    """Yields each node once, with the user's line. A node in a library function gets the lines of all its callers."""
     callers: dict[Region, dict[Frame, None]] = {}
     for region in regions(main):
         inherited = tuple(callers.get(region, ()))

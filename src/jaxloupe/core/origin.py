@@ -8,10 +8,12 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from jaxloupe.core.array_type import ArrayType
-from jaxloupe.core.paths import Path as Path
+from jaxloupe.core.paths import Path as Path, key_of, parse_path, starts_with
 
 Anchor = Path | int | None
-"""An array: by its path, or by a number if it is an input of a body and so depends on the caller."""
+"""Identifies an array: by its path, or by a number if it is an input of a body and so depends on the caller."""
+
+Shape = tuple[int, ...]
 
 
 class Frame(NamedTuple):
@@ -27,35 +29,35 @@ class Frame(NamedTuple):
 
 
 class Scope(NamedTuple):
+    """A `jax.named_scope`."""
+
     name: str
-
-
-Shape = tuple[int, ...]
 
 
 class Weight(NamedTuple):
     shape: Shape
     """As the module's code sees it: one layer's of a scanned stack, and one device's under `shard_map`."""
     source: object = None
-    """The variable or the captured path that it comes from, if that is known."""
+    """The Jaxpr's variable or the captured path that it comes from, if that is known."""
 
 
 @dataclasses.dataclass(unsafe_hash=True)
 class Seen:
-    """What was seen of a module as it ran. It is no part of which module that is, so all compare equal."""
+    """What was recorded of a module as it ran. None of it says which module that is, so all records compare equal."""
 
     anchor_shape: Shape = dataclasses.field(default=(), compare=False)
     weights: Mapping[Path, Weight] = dataclasses.field(default_factory=dict, compare=False)
-    """Its parameters by their paths from it, unless it is part of an argument or of a module that has them."""
+    """Its parameters by their paths in it. Empty if it is part of an argument, or of a module that lists them."""
     captured: Mapping[Path, Shape] = dataclasses.field(default_factory=dict, compare=False)
     """The arrays that the traced function closes over."""
     lacks_dtype: bool = dataclasses.field(default=False, compare=False)
     """Whether it is a Flax layer with `dtype=None`, whose equations are just those of one that was given float32."""
     returned: dict[tuple[ArrayType, ...], None] = dataclasses.field(default_factory=dict, compare=False)
+    """The distinct types of its results, in order."""
 
 
 class ModuleRef(NamedTuple):
-    """A module instance, known by one of the arrays of a module that contains it.
+    """A module instance, identified by its anchor: one of the arrays of a module that contains it.
 
     A jitted block is one body however many blocks run it, so only a call site can say which array that is.
     """
@@ -71,24 +73,31 @@ class ModuleRef(NamedTuple):
     seen: Seen = Seen()
 
     @property
+    def layer_path(self) -> Path:
+        """The module's path, such as `("model", ".blocks", "[2]")`."""
+        return _layer_path(self.anchor, self.anchor_path, self.fallback, self.inner_path)
+
+    @property
     def path(self) -> str:
-        return _module_path(*self[:4])
+        """`layer_path` as text."""
+        return "".join(self.layer_path)
 
     def renamed(self, old: Path, new: Path) -> ModuleRef:
+        """Returns a Linen module with `new` in place of `old` at the start of its path."""
         path = (self.fallback, *self.inner_path)
-        if self.anchor is not None or path[: len(old)] != old:
+        if self.anchor is not None or not starts_with(path, old):
             return self
         return self._replace(fallback=new[0], inner_path=new[1:] + path[len(old) :])
 
 
 @functools.lru_cache(maxsize=4096)
-def _module_path(anchor: Anchor, anchor_path: Path, container: str, inner_path: Path) -> str:
-    if isinstance(anchor, tuple) and (depth := len(anchor) - len(anchor_path)) > 0:
+def _layer_path(anchor: Anchor, anchor_path: Path, fallback: str, inner_path: Path) -> Path:
+    if isinstance(anchor, tuple) and len(anchor) > len(anchor_path):
+        depth = len(anchor) - len(anchor_path)
         # `state['mlp']` and `model.mlp` are the same step, met before and after `nnx.merge`.
-        steps = zip(anchor[depth:], anchor_path, strict=True)
-        if all(outer.strip(".[']") == inner.strip(".[']") for outer, inner in steps):
-            container = "".join(anchor[:depth])
-    return container + "".join(inner_path)
+        if list(map(key_of, anchor[depth:])) == list(map(key_of, anchor_path)):
+            return anchor[:depth] + inner_path
+    return parse_path(fallback) + inner_path
 
 
 Step = Frame | Scope | ModuleRef
@@ -96,7 +105,7 @@ Step = Frame | Scope | ModuleRef
 
 @dataclasses.dataclass(frozen=True, slots=True, eq=False)
 class Origin:
-    """Relative to the body that the operation is in; `within` gives the view from a call site."""
+    """An operation's origin relative to the body that it is in. `within` gives the view from a call site."""
 
     steps: tuple[Step, ...] = ()
     """Outermost first."""
@@ -109,21 +118,22 @@ class Origin:
     """The differentiations that it is in, outermost first: `"jvp"`, which a backward pass has after a `"transpose"`."""
 
     def within(self, caller: Origin) -> Origin:
-        steps, arguments = self.steps, self.arguments
+        """Returns the full origin of this operation when its body is called from `caller`."""
+        steps, arguments, passed = self.steps, self.arguments, caller.arguments
         if steps == caller.steps[len(caller.steps) - len(steps) :]:
             steps = ()  # What a transformation adds to a body gets the stack of the call.
-        if passed := caller.arguments:
-
-            def outside(anchor: Anchor) -> Anchor:
-                return passed.get(anchor, anchor) if isinstance(anchor, int) else anchor
-
-            steps = tuple(s._replace(anchor=outside(s.anchor)) if type(s) is ModuleRef else s for s in steps)
-            arguments = {**passed, **{key: outside(anchor) for key, anchor in arguments.items()}}
+        if passed:
+            steps = tuple([_with_outer_anchor(step, passed) for step in steps])
+            arguments = {**passed, **{key: _outer_anchor(anchor, passed) for key, anchor in arguments.items()}}
         for old, new in caller.renames:
-            steps = tuple(s.renamed(old, new) if type(s) is ModuleRef else s for s in steps)
-        backward = self.backward or caller.backward
-        renames, passes = self.renames + caller.renames, caller.passes + self.passes
-        return Origin(caller.steps + steps, backward, arguments or passed, renames, passes)
+            steps = tuple([step.renamed(old, new) if type(step) is ModuleRef else step for step in steps])
+        return Origin(
+            caller.steps + steps,
+            self.backward or caller.backward,
+            arguments,
+            self.renames + caller.renames,
+            caller.passes + self.passes,
+        )
 
     @property
     def frames(self) -> list[Frame]:
@@ -135,13 +145,14 @@ class Origin:
 
     @property
     def call_site(self) -> tuple[int, ...]:
-        """Frames go by identity, which tells two calls on one line apart."""
+        """The identities of the frames, which tell two calls on one line apart."""
         return tuple(map(id, self.frames))
 
     @property
     def line(self) -> Frame | None:
         """The innermost frame of the user's; without one, the innermost of a library."""
-        return frames[-1] if (frames := self.own_frames) else None
+        frames = self.own_frames
+        return frames[-1] if frames else None
 
     @property
     def line_text(self) -> str:
@@ -149,8 +160,9 @@ class Origin:
 
     @property
     def own_frames(self) -> list[Frame]:
-        """The user's, or a library's if the user has none here. The last is `line`."""
-        return [frame for frame in self.frames if frame.is_user] or self.frames
+        """The user's frames, or a library's if the user has none here. The last is `line`."""
+        frames = self.frames
+        return [frame for frame in frames if frame.is_user] or frames
 
     @property
     def innermost_module(self) -> ModuleRef | None:
@@ -158,8 +170,17 @@ class Origin:
 
     @property
     def module(self) -> str | None:
-        """The path of the innermost module instance."""
-        return ref.path if (ref := self.innermost_module) else None
+        """The path of the innermost module instance, as text."""
+        module = self.innermost_module
+        return module.path if module else None
+
+
+def _outer_anchor(anchor: Anchor, passed: Mapping[int, Anchor]) -> Anchor:
+    return passed.get(anchor, anchor) if isinstance(anchor, int) else anchor
+
+
+def _with_outer_anchor(step: Step, passed: Mapping[int, Anchor]) -> Step:
+    return step._replace(anchor=_outer_anchor(step.anchor, passed)) if type(step) is ModuleRef else step
 
 
 NOWHERE = Origin()
@@ -167,8 +188,8 @@ NO_LINE = "(no line)"
 
 
 def lines_of(origin: Origin, callers: Sequence[Frame]) -> Sequence[Frame]:
-    """The lines to show for an operation in a body that is called from the lines `callers`."""
-    own = origin.line
-    if own is None or (not own.is_user and any(frame.is_user for frame in callers)):
+    """Returns the lines to show for an operation in a body that is called from the lines `callers`."""
+    line = origin.line
+    if line is None or (not line.is_user and any(frame.is_user for frame in callers)):
         return callers
-    return (own,)
+    return (line,)

@@ -44,3 +44,8 @@ def relative_to(path: Path, parent: Path) -> Path:
     """Returns the steps from `parent` to `path`, or all of `path` if it does not lie inside `parent`."""
     is_inside = len(path) > len(parent) and starts_with(path, parent)
     return path[len(parent) :] if is_inside else path
+
+
+def is_position(step: str) -> bool:
+    """Returns whether a step is a position in a list, such as `[2]`."""
+    return is_index(step) and step[1:-1].isdigit()

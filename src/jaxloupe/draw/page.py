@@ -7,7 +7,7 @@ from typing import NamedTuple, SupportsIndex
 
 from jaxloupe.core.nesting import room_to_nest
 from jaxloupe.draw.folding.fit import Folder
-from jaxloupe.draw.folding.tree import Tree
+from jaxloupe.draw.folding.tree import BoxTree
 from jaxloupe.draw.folding.view_dot import Drawing
 from jaxloupe.draw.layout import lay_out
 from jaxloupe.errors import GraphvizMissingError
@@ -20,7 +20,7 @@ _SIZE = re.compile(r'<svg width="([\d.]+)pt" height="([\d.]+)pt"')
 
 class Page(NamedTuple):
     folder: Folder
-    tree: Tree
+    tree: BoxTree
     drawing: Drawing
     svg: str | None
     """None if it has not been laid out."""
@@ -36,21 +36,23 @@ def checked_budget(max_nodes: int) -> int:
 
 @room_to_nest()
 def fitted_page(folder: Folder, budget: int) -> Page:
-    """Whoever asks for more than the default budget has asked for a larger page too."""
-    tree, drawing = folder.fit_untangled(budget) if budget <= DEFAULT_BUDGET else folder.fit(budget)
-    while budget <= DEFAULT_BUDGET:
+    """Returns a drawing that fits a page. Whoever asks for more than the default budget has asked for a larger page."""
+    if budget > DEFAULT_BUDGET:
+        return Page(folder, *folder.fit(budget), None)
+    while True:
+        tree, drawing = folder.fit_untangled(budget)
         try:
             svg = lay_out(drawing.source, "svg").decode()
         except GraphvizMissingError:
-            break  # The DOT text is still of use.
-        excess = _excess(svg)
-        if excess <= 1 or len(drawing.nodes) <= 1:
+            return Page(folder, tree, drawing, None)  # The DOT text is still of use.
+        pages = _size_in_pages(svg)
+        if pages <= 1 or len(drawing.nodes) <= 1:
             return Page(folder, tree, drawing, svg)
-        budget = max(1, int(len(drawing.nodes) * min(max(1 / excess, 0.6), 0.9)))
-        tree, drawing = folder.fit_untangled(budget)
-    return Page(folder, tree, drawing, None)
+        # Each try has 10% to 40% fewer nodes than the last.
+        shrink = min(max(1 / pages, 0.6), 0.9)
+        budget = max(1, int(len(drawing.nodes) * shrink))
 
 
-def _excess(svg: str) -> float:
+def _size_in_pages(svg: str) -> float:
     size = _SIZE.search(svg)
     return max(float(size[1]) / PAGE_WIDTH, float(size[2]) / PAGE_HEIGHT) if size else 0

@@ -32,19 +32,21 @@ def shading_for(color: Color, graph: Region, platform: str) -> Shading:
     return ByAmount(cost_figures(cell_costs(graph, platform))[color])
 
 
-class _Look(NamedTuple):
+class _EditStyle(NamedTuple):
     legend: str
     paint: style.Paint
 
 
-_LOOKS = {
-    "added": _Look("added", style.ADDED),
-    "changed": _Look("changed", style.CHANGED),
-    "removed": _Look("follows a removal", style.REMOVED),
+_EDIT_STYLES = {
+    "added": _EditStyle("added", style.ADDED),
+    "changed": _EditStyle("changed", style.CHANGED),
+    "removed": _EditStyle("follows a removal", style.REMOVED),
 }
 
 
 class ByEdit:
+    """Colours a box by the kind of the edits in it. One with several kinds counts as changed."""
+
     def __init__(self, marks: Mapping[Cell, Sequence[Change]]) -> None:
         self.marks = marks
 
@@ -55,22 +57,28 @@ class ByEdit:
         paints = {}
         for box in boxes:
             kinds = {change.kind for change in self._changes_in(box)}
-            paints[box] = _LOOKS[kinds.pop() if len(kinds) == 1 else "changed"].paint if kinds else style.PLAIN
-        return Legend(paints, [("same", style.PLAIN), *_LOOKS.values()])
+            if not kinds:
+                paints[box] = style.PLAIN
+            else:
+                paints[box] = _EDIT_STYLES[kinds.pop() if len(kinds) == 1 else "changed"].paint
+        return Legend(paints, [("same", style.PLAIN), *_EDIT_STYLES.values()])
 
     def note(self, box: Box) -> str:
         changes = self._changes_in(box)
         if len(changes) == 1 and changes[0].kind == "changed" and not box.children:
             return shortened(changes[0].detail, 48)
         parts = []
-        for kind in _LOOKS:
+        for kind in _EDIT_STYLES:
             ops = [change.term.op for change in changes if change.kind == kind]
-            parts += [f"{kind} {', '.join(ops)}" if len(ops) < 3 else f"{len(ops):,} {kind}"] * bool(ops)
+            if len(ops) >= 3:
+                parts.append(f"{len(ops):,} {kind}")
+            elif ops:
+                parts.append(f"{kind} {', '.join(ops)}")
         return "; ".join(parts)
 
 
 class ByRms:
-    """Infinity stands for an array that is not finite."""
+    """Shades a box by the largest RMS in it. Infinity stands for an array that is not finite."""
 
     def __init__(self, sizes: Mapping[Cell, float]) -> None:
         self._sizes = sizes
@@ -86,16 +94,19 @@ class ByRms:
         shades = [*zip(floors, style.RAMP[-len(floors) :], strict=True), (math.inf, style.REMOVED)]
         paints = shaded(largest, shades)
         entries = [(f"RMS ≥ {number_text(floor)}", paint) for floor, paint in shades[:-1]]
-        return Legend(paints, [*entries, *[("not finite", style.REMOVED)] * (math.inf in largest.values())])
+        if math.inf in largest.values():
+            entries.append(("not finite", style.REMOVED))
+        return Legend(paints, entries)
 
     def note(self, box: Box) -> str:
         sizes = self._sizes_in(box)
         if not sizes:
             return ""
         # A probe measures the gradient that flows into a layer, and not those that the layer makes of it.
-        lead = "incoming " * box.backward
+        incoming = "incoming " if box.backward else ""
         if math.inf in sizes:
-            return f"{lead}not finite"
-        measured = sum(cell in self._sizes for cell in box.own)
-        share = f" in {measured} of {len(box.own)}" * (0 < measured < len(box.own))
-        return f"{lead}RMS {'up to ' * (len(sizes) > 1)}{number_text(max(sizes))}{share}"
+            return f"{incoming}not finite"
+        bound = "up to " if len(sizes) > 1 else ""
+        measured = sum(cell in self._sizes for cell in box.own_cells)
+        share = f" in {measured} of {len(box.own_cells)}" if 0 < measured < len(box.own_cells) else ""
+        return f"{incoming}RMS {bound}{number_text(max(sizes))}{share}"

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import re
-import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -13,13 +10,15 @@ from jaxloupe.analysis.cost.report import cell_costs
 from jaxloupe.analysis.diff.edits import Change
 from jaxloupe.analysis.kernels import kernel_table, launched
 from jaxloupe.analysis.residuals import saved_arrays
-from jaxloupe.analysis.summary.report import summary_table
+from jaxloupe.analysis.summary.folding import FoldedLayer
+from jaxloupe.analysis.summary.report import summarize, with_repeats
 from jaxloupe.analysis.summary.tree import CallTree
 from jaxloupe.analysis.timing.times import Times
 from jaxloupe.capture.capture import Capture
 from jaxloupe.capture.sources import quoted
 from jaxloupe.core.cells import Cell, Cells, cells_of
 from jaxloupe.core.graph import Region
+from jaxloupe.core.layers.layer import Layer
 from jaxloupe.core.units import bytes_text
 from jaxloupe.draw.explorer.answers import Answers, Measure, Outline, OutlineRow, Remark, Unit
 from jaxloupe.draw.explorer.data import AS_DRAWN
@@ -33,8 +32,6 @@ _COLUMNS: dict[str, tuple[str, Unit]] = {
     "saved_bytes": ("saved", "bytes"),
     "seconds": ("time", "seconds"),
 }
-_NUMBERS = re.compile(r"\d+(?:(?:,\.\.,|\.\.|,)\d+)+")
-_STACK = re.compile(r"\[0\.\.\d+\]$")
 
 
 def answers_of(
@@ -49,15 +46,18 @@ def answers_of(
     times: Times | None = None,
     measure: Measure | None = None,
 ) -> Answers:
-    """`graph` is the stage that is drawn, `main` the default one, and `measure` a further shading to start with."""
+    """Returns the summary, shadings and lists for a picture of `graph`.
+
+    `main` is the graph of the default stage, and `measure` is a further shading to start with.
+    """
     cells, costs = cells_of(graph), cell_costs(graph, platform)
     main_costs = costs if graph is main else cell_costs(main, platform)
-    outline = _outline(cells_of(main), main_costs, capture, times, is_drawn=graph is main)
+    outline = _outline(cells_of(main), main_costs, capture, times)
     answers = Answers(_measures(cells, costs, measure), outline=outline)
     answers.shade = measure.name if measure else _SHADES.get(color, AS_DRAWN)
     if edits is not None:
         answers.lists["Edits"], answers.shade = list(edit_remarks(edits)), "edits"
-    # The files that a saved module names are another run's, or another person's.
+    # A saved module is not quoted: the files that it names are another run's, or another person's.
     if capture:
         answers.lists["Findings"] = finding_remarks(capture, main, cells)
         answers.quote = quoted
@@ -67,10 +67,10 @@ def answers_of(
 
 
 def answers_of_values(graph: Region, capture: Capture | None, platform: str, measure: Measure) -> Answers:
-    """`Values` keep no capture that holds the tracers of a trace around it."""
+    """Returns the answers for a picture of `Values`, which have no `capture` if they were made inside a trace."""
     answers = answers_of(graph, graph, capture, platform, measure=measure)
     if capture is None and answers.outline:
-        note = "For parameters and lint findings, draw the `Program` that `trace` gives."
+        note = "For saved bytes and lint findings, draw the `Program` that `trace` gives."
         answers.outline, answers.quote = answers.outline._replace(note=note), quoted
     return answers
 
@@ -81,57 +81,44 @@ def _measures(cells: Cells, costs: Mapping[Cell, Cost], extra: Measure | None) -
         Measure("FLOPs", "count", {cell: cost.flops for cell, cost in costs.items()}, doubtful),
         Measure("bytes", "bytes", {cell: cost.bytes for cell, cost in costs.items()}, doubtful),
     ]
-    saved = Counter[Cell]()
-    for array in () if any(cell.node.instruction for cell in cells.top) else saved_arrays(cells) or ():
-        saved[array.maker] += array.bytes
-    return [*measures, *[Measure("saved bytes", "bytes", saved)] * bool(saved), *filter(None, [extra])]
+    is_hlo = any(cell.node.instruction for cell in cells.top)
+    if not is_hlo:
+        saved = Counter[Cell]()
+        for array in saved_arrays(cells) or ():
+            saved[array.maker] += array.bytes
+        if saved:
+            measures.append(Measure("saved bytes", "bytes", saved))
+    if extra:
+        measures.append(extra)
+    return measures
 
 
-def _outline(
-    cells: Cells, costs: Mapping[Cell, Cost], capture: Capture | None, times: Times | None, *, is_drawn: bool
-) -> Outline:
+def _outline(cells: Cells, costs: Mapping[Cell, Cost], capture: Capture | None, times: Times | None) -> Outline:
     tree = CallTree(cells)
-    summary = summary_table(tree, costs, capture, sys.maxsize, times)
-    fields = [name for name in _COLUMNS if getattr(summary[0], name, 0)]
-    rows, path, named = [], list[int](), dict[tuple[int, str], int]()
-    for number, row in enumerate(summary):
-        path[row.depth :] = [number]
-        parent = path[-2] if row.depth else -1
-        name, about = (
-            row.name + f" ×{row.repeats}" * (row.repeats > 1),
-            " → ".join(filter(None, [row.kind, row.output])),
-        )
-        rows.append(OutlineRow(parent, name, about, [getattr(row, field) for field in fields]))
-        for member in (*_members(row.name), *_members(_STACK.sub("", row.name))):
-            named.setdefault((parent, member), number)
+    root, notes = summarize(tree, costs, capture, times)
+    fields = [name for name in _COLUMNS if root.figures[name]]
+    rows: list[OutlineRow] = []
+    row_of_node: dict[Layer, int] = {}
 
-    row_of_branch = {tree.root: 0}
-    for branch in tree.root.walk():
-        outer = row_of_branch[branch]
-        for name, child in branch.children.items():
-            relative = name.removeprefix(branch.name).lstrip(".")
-            row_of_branch[child] = named.get((outer, name), named.get((outer, relative), outer))
-    nearest = functools.cache(tree.nearest_branch)
+    def add_rows(layer: FoldedLayer, parent: int) -> None:
+        number = len(rows)
+        about = " → ".join(filter(None, [layer.class_name, layer.output]))
+        figures = [layer.figures[name] for name in fields]
+        rows.append(OutlineRow(parent, with_repeats(layer.name, layer.repeats), about, figures))
+        row_of_node.update(dict.fromkeys(layer.members, number))
+        for child in layer.children:
+            add_rows(child, number)
+
+    add_rows(root, -1)
+    # A function with no figures has no row, and is shown in that of its caller.
+    for node in tree.root.walk():
+        for child in node.children.values():
+            row_of_node.setdefault(child, row_of_node[node])
 
     def row_of(cell: Cell) -> int:
-        if not cell.count:
-            return -1
-        return row_of_branch.get(tree.branch_of(cell) if is_drawn else nearest(cell.origin), 0)
+        return row_of_node.get(tree.node_of(cell.origin), 0) if cell.count else -1
 
-    return Outline([_COLUMNS[name] for name in fields], rows, row_of, summary._note)
-
-
-def _members(name: str) -> list[str]:
-    """The layers that a row stands for: `blocks[0..1]` is `blocks[0]` and `blocks[1]`."""
-    if not (found := _NUMBERS.search(name)):
-        return [name]
-    if ",..," in found[0]:
-        first, second, last = map(int, re.findall(r"\d+", found[0]))
-        numbers = list(range(first, last + 1, second - first))
-    else:
-        runs = (run.split("..") for run in found[0].split(","))
-        numbers = [number for run in runs for number in range(int(run[0]), int(run[-1]) + 1)]
-    return [name, *(f"{name[: found.start()]}{number}{name[found.end() :]}" for number in numbers)]
+    return Outline([_COLUMNS[name] for name in fields], rows, row_of, "\n".join(notes))
 
 
 def _kernels(graph: Region, platform: str) -> Iterator[Remark]:

@@ -1,126 +1,155 @@
-"""From a tree of layers to a few rows: equal layers as one, and the lightest left shut."""
+"""From the tree of layers to a few rows: equal layers become one, and the lightest stay closed."""
 
 from __future__ import annotations
 
 import dataclasses
-import itertools
-import re
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 
-from jaxloupe.analysis.summary.tree import Branch
+from jaxloupe.analysis.summary.tree import CallTree
 from jaxloupe.core.array_type import ArrayType
-from jaxloupe.core.units import runs_text
+from jaxloupe.core.layers.layer import Layer
+from jaxloupe.core.paths import Path, path_text, relative_to
+from jaxloupe.core.siblings import fold_siblings, merged_path
 
-# Linen numbers its modules with a suffix.
-_NUMBERED = re.compile(r"(.*(?:\[|_))(\d+)(\](?!.*\[\d+\]).*|$)")
-_MAX_LISTED = 4
-_WEIGHTS = ("seconds", "flops", "backward_flops", "parameters", "saved_bytes")
+# A row's weight is the sum of its shares of these.
+_WEIGHING_FIGURES = ("seconds", "flops", "backward_flops", "parameters", "saved_bytes")
+_MIN_ROWS_TO_OPEN = 3
 
 
 @dataclasses.dataclass(eq=False)
-class Layer:
-    name: str
-    kind: str
-    output: str
+class FoldedLayer:
+    """The nodes of the tree that share one row."""
+
+    paths: list[Path]
+    """Those of the siblings that it stands for, relative to their parent."""
     figures: Counter[str]
     """With all that is inside it, and over all its repeats."""
-    children: list[Layer] = dataclasses.field(default_factory=list)
-    repeats: int = 1
+    members: list[Layer] = dataclasses.field(default_factory=list)
+    """Its nodes, in all the repeats of the rows around it too."""
+    children: list[FoldedLayer] = dataclasses.field(default_factory=list)
+    class_name: str = ""
+    output: str = ""
+    stack_size: int = 1
+    """How many instances each sibling stands for, beyond the stack that its parent is in."""
     likeness: Hashable = None
+    """Equal for layers that may share a row."""
+
+    @property
+    def repeats(self) -> int:
+        return len(self.paths) * self.stack_size
+
+    @property
+    def name(self) -> str:
+        name = path_text(merged_path(self.paths))
+        return f"{name}[0..{self.stack_size - 1}]" if self.stack_size > 1 else name
 
 
-def folded(branch: Branch, stacked: Callable[[Branch], int], parent: str = "", outer_stack: int = 1) -> Layer:
-    stack = max(stacked(branch), outer_stack)
-    inside = (folded(child, stacked, branch.name if branch.kind else "", stack) for child in branch.in_call_order())
-    children = _equals_as_one([child for child in inside if child.kind or any(child.figures.values())])
-    figures = _added([branch.figures, *(child.figures for child in children)])
-    is_inside = parent and branch.name.startswith((f"{parent}.", f"{parent}["))
-    name, repeats = branch.name.removeprefix(parent).lstrip(".") if is_inside else branch.name, stack // outer_stack
-    output = " | ".join(
-        dict.fromkeys(_text(own) for ref, _ in branch.calls.values() for own in ref.seen.returned if own)
-    )
-    # The first of several equal layers needs no gradient for its input, so the backward pass is left out.
-    parts = tuple((child.name, child.likeness) for child in children)
-    likeness = branch.kind, output, repeats, figures["parameters"], figures["primal_flops"], parts
-    return Layer(
-        f"{name}[0..{repeats - 1}]" if repeats > 1 else name, branch.kind, output, figures, children, repeats, likeness
-    )
+def fold_tree(tree: CallTree) -> FoldedLayer:
+    return _fold(tree, tree.root, tree.root.path, 1)
 
 
-def _text(types: Sequence[ArrayType]) -> str:
-    return f"({', '.join(map(str, types))})" if len(types) > 1 else "".join(map(str, types))
+def _fold(tree: CallTree, layer: Layer, path: Path, outer_stack_size: int) -> FoldedLayer:
+    stack_size = max(layer.stack_size, outer_stack_size)
+    children = []
+    for child in sorted(layer.children.values(), key=lambda child: child.call_order):
+        child_path = relative_to(child.path, layer.path) if layer.class_name else child.path
+        folded_child = _fold(tree, child, child_path, stack_size)
+        if child.class_name or any(folded_child.figures.values()):
+            children.append(folded_child)
+    children = _with_equal_siblings_merged(children)
+
+    figures = _sum([tree.figures[layer], *(child.figures for child in children)])
+    figures["parameters"] += sum(parameter.size for parameter in layer.parameters)
+    output, stack_size = _output_text(layer), stack_size // outer_stack_size
+    # The first of several equal layers needs no gradient for its input, so the backward pass is not compared.
+    contents = tuple((frozenset(child.paths), child.likeness) for child in children)
+    likeness = layer.class_name, output, stack_size, figures["parameters"], figures["primal_flops"], contents
+    return FoldedLayer([path], figures, [layer], children, layer.class_name, output, stack_size, likeness)
 
 
-def _added(figures: Sequence[Counter[str]]) -> Counter[str]:
+def _output_text(layer: Layer) -> str:
+    texts: dict[str, None] = {}
+    for call in layer.calls.values():
+        texts.update((_types_text(types), None) for types in call.module.seen.returned if types)
+    return " | ".join(texts)
+
+
+def _types_text(types: Sequence[ArrayType]) -> str:
+    text = ", ".join(map(str, types))
+    return f"({text})" if len(types) > 1 else text
+
+
+def _sum(figures: Iterable[Counter[str]]) -> Counter[str]:
     total = Counter[str]()
-    for own in figures:
-        total.update(own)
+    for addend in figures:
+        total.update(addend)
     return total
 
 
-def _equals_as_one(layers: list[Layer]) -> list[Layer]:
-    groups: dict[Hashable, list[tuple[int, Layer]]] = {}
-    for layer in layers:
-        parts = _NUMBERED.fullmatch(layer.name) if layer.kind else None
-        key: Hashable = (parts[1], parts[3], layer.likeness) if parts else layer
-        groups.setdefault(key, []).append((int(parts[2]) if parts else 0, layer))
-    found = []
-    for key, members in groups.items():
-        numbers, equals = zip(*members, strict=True)
-        layer = _merged(equals)
-        if isinstance(key, tuple) and len(equals) > 1:
-            layer.name, layer.repeats = f"{key[0]}{_numbers_text(sorted(numbers))}{key[1]}", layer.repeats * len(equals)
-        found.append(layer)
-    return found
+def _with_equal_siblings_merged(siblings: list[FoldedLayer]) -> list[FoldedLayer]:
+    def likeness(sibling: FoldedLayer) -> Hashable:
+        return sibling.likeness if sibling.class_name else sibling  # A function is like no other.
+
+    groups = fold_siblings(siblings, lambda sibling: sibling.paths[0], at_least=2, likeness=likeness)
+    merged = []
+    for group in sorted(groups, key=lambda group: group[0].members[0].call_order):
+        merged.append(dataclasses.replace(_added_up(group), paths=[sibling.paths[0] for sibling in group]))
+    return merged
 
 
-def _merged(equals: Sequence[Layer]) -> Layer:
+def _added_up(equals: Sequence[FoldedLayer]) -> FoldedLayer:
     if len(equals) == 1:
         return equals[0]
-    children = list(map(_merged, zip(*(layer.children for layer in equals), strict=True)))
-    return dataclasses.replace(equals[0], figures=_added([layer.figures for layer in equals]), children=children)
+    return dataclasses.replace(
+        equals[0],
+        figures=_sum(layer.figures for layer in equals),
+        members=[member for layer in equals for member in layer.members],
+        children=[_added_up(same) for same in zip(*(layer.children for layer in equals), strict=True)],
+    )
 
 
-def _numbers_text(numbers: list[int]) -> str:
-    """`0..11`, `0,2..10` for every second one, or else a list of runs."""
-    steps = {after - before for before, after in itertools.pairwise(numbers)}
-    if len(steps) == 1 and steps != {1} and len(numbers) > _MAX_LISTED:
-        return f"{numbers[0]},{numbers[1]},..,{numbers[-1]}"
-    return runs_text(numbers)
+_ShownChildren = Callable[[FoldedLayer, int], Sequence[FoldedLayer]]
 
 
-def _rows(layer: Layer, shown: Callable[[Layer, int], Sequence[Layer]], depth: int = 0) -> Iterator[tuple[Layer, int]]:
+def _rows(layer: FoldedLayer, shown_children: _ShownChildren, depth: int = 0) -> Iterator[tuple[FoldedLayer, int]]:
     yield layer, depth
-    for child in shown(layer, depth):
-        yield from _rows(child, shown, depth + 1)
+    for child in shown_children(layer, depth):
+        yield from _rows(child, shown_children, depth + 1)
 
 
-def rows_to_depth(root: Layer, limit: int) -> Iterator[tuple[Layer, int]]:
+def rows_to_depth(root: FoldedLayer, limit: int) -> Iterator[tuple[FoldedLayer, int]]:
+    """Yields each layer down to `limit` levels below the root, with its depth."""
     return _rows(root, lambda layer, depth: layer.children if depth < limit else ())
 
 
-def rows_that_fit(root: Layer, count: int) -> Iterator[tuple[Layer, int]]:
-    """Opens layers level by level, the heaviest first. One with too many children shows its heaviest."""
+def rows_that_fit(root: FoldedLayer, count: int) -> Iterator[tuple[FoldedLayer, int]]:
+    """Yields at most `count` layers with their depths. They are opened level by level, the heaviest first."""
 
-    def weight(layer: Layer) -> float:
-        return sum(layer.figures[name] / root.figures[name] for name in _WEIGHTS if root.figures[name])
+    def weight(layer: FoldedLayer) -> float:
+        return sum(layer.figures[name] / root.figures[name] for name in _WEIGHING_FIGURES if root.figures[name])
 
-    shown: dict[Layer, list[Layer]] = {}
-    level, room = [root], count - 1
+    shown: dict[FoldedLayer, list[FoldedLayer]] = {}
+    level, free_rows = [root], count - 1
     while level:
         level.sort(key=weight, reverse=True)
-        for place, layer in enumerate(level):
-            # The layers after it may be owed a row or two, and so may those inside it.
-            own_room = room if len(layer.children) <= room else room - min(room // 3, len(level) - place)
-            if len(layer.children) <= own_room:
-                shown[layer] = layer.children
-            elif own_room >= 3:
-                heaviest = set(sorted(layer.children, key=weight, reverse=True)[: own_room - 1])
-                rest = [child for child in layer.children if child not in heaviest]
-                others = Layer(f"({len(rest):,} more)", "", "", _added([child.figures for child in rest]))
-                shown[layer] = [*(child for child in layer.children if child in heaviest), others]
-            room -= len(shown.get(layer, ()))
-        level = [child for layer in level for child in shown.get(layer, ())]
-
+        next_level = []
+        for position, layer in enumerate(level):
+            children = layer.children
+            if len(children) > free_rows:
+                # The layers after this one may be owed a row or two, and so may those inside it.
+                allowed = free_rows - min(free_rows // 3, len(level) - position)
+                children = _heaviest(children, weight, allowed) if allowed >= _MIN_ROWS_TO_OPEN else []
+            shown[layer] = children
+            free_rows -= len(children)
+            next_level += children
+        level = next_level
     return _rows(root, lambda layer, depth: shown.get(layer, ()))
+
+
+def _heaviest(layers: list[FoldedLayer], weight: Callable[[FoldedLayer], float], count: int) -> list[FoldedLayer]:
+    """Returns `count` rows: the heaviest layers in their order, and one row for all the others."""
+    kept = set(sorted(layers, key=weight, reverse=True)[: count - 1])
+    others = [layer for layer in layers if layer not in kept]
+    rest = FoldedLayer([(f"({len(others):,} more)",)], _sum(layer.figures for layer in others))
+    return [*(layer for layer in layers if layer in kept), rest]

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import textwrap
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, NamedTuple
 
 from jaxloupe.analysis.cost.nodes import Cost
 from jaxloupe.analysis.residuals import saved_arrays
-from jaxloupe.analysis.summary.folding import folded, rows_that_fit, rows_to_depth
-from jaxloupe.analysis.summary.parameters import COMPUTED, ParameterCounts
+from jaxloupe.analysis.summary.folding import FoldedLayer, fold_tree, rows_that_fit, rows_to_depth
 from jaxloupe.analysis.summary.tree import CallTree
 from jaxloupe.analysis.timing.report import UNEXPLAINED
 from jaxloupe.analysis.timing.times import Times
 from jaxloupe.capture.capture import Capture
-from jaxloupe.core.cells import Cell, Cells
+from jaxloupe.core.cells import Cell
 from jaxloupe.core.columns import Look, TableColumn
 from jaxloupe.core.table import Table
 from jaxloupe.core.units import bytes_text, count_text, seconds_text
@@ -23,21 +22,28 @@ from jaxloupe.core.units import bytes_text, count_text, seconds_text
 _LINES, _WIDTH = 30, 120
 _NO_LAYERS = "Parameters are counted in Equinox, NNX and Linen modules, and the program calls none."
 _SAVED_MODULE = "A saved module does not tell its layers, its parameters or what it saves for the backward pass."
+_COMPUTED = "Some layers' weights are computed in the program, so the parameters of those that share a name count once."
 
 
-def _amount(title: str, unit: Any, field: str) -> TableColumn:
+def with_repeats(name: str, repeats: int) -> str:
+    return f"{name} ×{repeats}" if repeats > 1 else name
+
+
+def _figure_column(title: str, unit: Callable[[float], str], field: str) -> TableColumn:
     return TableColumn(title, unit, lambda row: getattr(row, field) or None, has_bar=True)
 
 
 _COLUMNS = [
-    TableColumn("name", read=lambda row: "  " * row.depth + row.name + (f" ×{row.repeats}" if row.repeats > 1 else "")),
+    TableColumn("name", read=lambda row: "  " * row.depth + with_repeats(row.name, row.repeats)),
     TableColumn("class", read="kind"),
     TableColumn("output"),
-    _amount("params", count_text, "parameters"),
-    _amount("fwd FLOPs", count_text, "flops"),
-    _amount("bwd FLOPs", count_text, "backward_flops"),
-    _amount("saved", bytes_text, "saved_bytes"),
+    _figure_column("params", count_text, "parameters"),
+    _figure_column("fwd FLOPs", count_text, "flops"),
+    _figure_column("bwd FLOPs", count_text, "backward_flops"),
+    _figure_column("saved", bytes_text, "saved_bytes"),
 ]
+_FIGURES = ("parameters", "flops", "backward_flops", "saved_bytes")
+_TIMED_FIGURES = (*_FIGURES, "seconds", "backward_seconds")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,58 +73,74 @@ class TimedSummaryRow(SummaryRow):
     )
 
 
+class Summary(NamedTuple):
+    root: FoldedLayer
+    notes: list[str]
+
+
+def summarize(tree: CallTree, costs: Mapping[Cell, Cost], capture: Capture | None, times: Times | None) -> Summary:
+    """Adds the figures to the tree, and folds it. A saved module has no `capture`."""
+    _add_flops(tree, costs)
+    if capture:
+        _add_saved_bytes(tree)
+    if times:
+        _add_times(tree, times)
+
+    doubts = sorted(set().union(*(cost.doubts for cost in costs.values())))
+    notes = [f"FLOPs are not exact: {'; '.join(doubts)}."] if doubts else []
+    if not tree.layers.root.children:
+        notes.append(_NO_LAYERS if capture else _SAVED_MODULE)
+    if tree.layers.has_computed_weights:
+        notes.append(_COMPUTED)
+    if times:
+        notes += times.notes
+    return Summary(fold_tree(tree), notes)
+
+
 def summary_table(
     tree: CallTree, costs: Mapping[Cell, Cost], capture: Capture | None, depth: int | None, times: Times | None = None
 ) -> Table[Any]:
-    """A saved module has no `capture`."""
+    """Returns the rows down to `depth`, or without one as many as fit a screen."""
     if depth is not None and (not isinstance(depth, int) or isinstance(depth, bool)):
         raise TypeError(f"depth is a number of levels, or None for as many as fit a screen, not {depth!r}.")
     if depth is not None and depth < 0:
         raise ValueError(f"depth is a number of levels below the total, so it cannot be {depth}.")
-    cells = tree.cells
-    _add_flops(tree, cells, costs)
-    parameters = ParameterCounts(capture, cells, tree.root) if capture else None
-    if parameters:
-        for branch, count in parameters.counts():
-            branch.figures["parameters"] += count
-        for array in saved_arrays(cells) or ():
-            branch = tree.root.child(array.apart) if array.apart else tree.branch_of(array.maker)
-            branch.figures["saved_bytes"] += array.bytes
-    if times:
-        _add_times(tree, times)
-    root = folded(tree.root, parameters.stacked if parameters else lambda branch: 1)
-
-    doubts = sorted(set().union(*(cost.doubts for cost in costs.values())))
-    notes = [f"FLOPs are not exact: {'; '.join(doubts)}."] if doubts else []
-    if not root.figures["parameters"] and not any(branch.kind for branch in tree.root.children.values()):
-        notes.append(_NO_LAYERS if capture else _SAVED_MODULE)
-    notes += [COMPUTED] if parameters and not parameters.is_exact else []
-    notes = [textwrap.shorten(note, _WIDTH, placeholder=" ...") for note in (*notes, *(times.notes if times else ()))]
-    row_type = TimedSummaryRow if times else SummaryRow
-    amounts = [field.name for field in dataclasses.fields(row_type)][5:]
-    shown = rows_that_fit(root, _LINES - 1 - len(notes)) if depth is None else rows_to_depth(root, depth)
-    rows = (
-        row_type(layer.name, layer.kind, level, layer.repeats, layer.output, *(layer.figures[n] for n in amounts))
-        for layer, level in shown
-    )
-    return Table(row_type, rows, note="\n".join(notes))
+    root, notes = summarize(tree, costs, capture, times)
+    note_lines = [line for note in notes for line in textwrap.wrap(note, _WIDTH)]
+    shown = rows_that_fit(root, _LINES - 1 - len(note_lines)) if depth is None else rows_to_depth(root, depth)
+    row_type, figure_names = (TimedSummaryRow, _TIMED_FIGURES) if times else (SummaryRow, _FIGURES)
+    rows = []
+    for layer, level in shown:
+        figures = {name: layer.figures[name] for name in figure_names}
+        rows.append(row_type(layer.name, layer.class_name, level, layer.repeats, layer.output, **figures))
+    return Table(row_type, rows, note="\n".join(note_lines))
 
 
-def _add_flops(tree: CallTree, cells: Cells, costs: Mapping[Cell, Cost]) -> None:
-    for_gradient: set[Cell] = set()
-    for cell in reversed(cells.all):
-        if cell.origin.backward or (cell.users and all(user in for_gradient for user in cell.users)):
-            for_gradient.add(cell)
+def _add_flops(tree: CallTree, costs: Mapping[Cell, Cost]) -> None:
+    """Also adds `primal_flops`, the work that would be done without a gradient, by which layers are compared."""
+    only_for_gradient: set[Cell] = set()
+    for cell in reversed(tree.cells.all):
+        if cell.origin.backward or (cell.users and all(user in only_for_gradient for user in cell.users)):
+            only_for_gradient.add(cell)
     for cell, cost in costs.items():
         if cost.flops:
-            figures = tree.branch_of(cell).figures
+            figures = tree.figures[tree.node_of(cell.origin)]
             figures["backward_flops" if cell.origin.backward else "flops"] += cost.flops
-            figures["primal_flops"] += cost.flops * (cell not in for_gradient)
+            if cell not in only_for_gradient:
+                figures["primal_flops"] += cost.flops
+
+
+def _add_saved_bytes(tree: CallTree) -> None:
+    for array in saved_arrays(tree.cells) or ():
+        node = tree.named_node(array.apart) if array.apart else tree.node_of(array.maker.origin)
+        tree.figures[node]["saved_bytes"] += array.bytes
 
 
 def _add_times(tree: CallTree, times: Times) -> None:
+    figures: Any = tree.figures  # A Counter is typed for ints, but adds floats as well.
     for cell, spent in times.spent.items():
-        figures: Any = tree.nearest_branch(cell.origin).figures
-        figures["seconds"] += spent.seconds
-        figures["backward_seconds"] += spent.seconds * cell.origin.backward
-    tree.root.child(UNEXPLAINED).figures["seconds"] = times.unexplained  # type: ignore[assignment]
+        node = tree.node_of(cell.origin)
+        figures[node]["seconds"] += spent.seconds
+        if cell.origin.backward:
+            figures[node]["backward_seconds"] += spent.seconds
+    figures[tree.named_node(UNEXPLAINED)]["seconds"] = times.unexplained

@@ -1,93 +1,68 @@
-"""The modules and functions of a program, nested as they call each other."""
+"""The tree of layers with the summary's figures, and with a node for each function that works outside the layers."""
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import itertools
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
 
 from jaxloupe.capture.frames import installed_module
-from jaxloupe.core import traits
-from jaxloupe.core.cells import Cell, Cells
+from jaxloupe.core.cells import Cells
 from jaxloupe.core.figures import function_name
-from jaxloupe.core.origin import NO_LINE, Frame, ModuleRef, Origin
-
-
-@dataclasses.dataclass(eq=False)
-class Branch:
-    name: str
-    kind: str = ""
-    """A module's class. Empty for a function."""
-    children: dict[str, Branch] = dataclasses.field(default_factory=dict)
-    figures: Counter[str] = dataclasses.field(default_factory=Counter)
-    """Its own, until the tree is folded."""
-    calls: dict[int, tuple[ModuleRef, Origin]] = dataclasses.field(default_factory=dict)
-    """Each sighting of the module, with the origin of an operation in it."""
-    start: tuple[bool, int, int] | None = None
-    """Sorts its operations, so that the least is where its first call runs."""
-
-    def child(self, name: str, kind: str = "") -> Branch:
-        if name not in self.children:
-            self.children[name] = Branch(name, kind)
-        return self.children[name]
-
-    def in_call_order(self) -> list[Branch]:
-        return sorted(self.children.values(), key=lambda child: child.start[2] if child.start else float("inf"))
-
-    def walk(self) -> Iterator[Branch]:
-        yield self
-        for child in self.in_call_order():
-            yield from child.walk()
+from jaxloupe.core.layers.layer import Layer
+from jaxloupe.core.layers.tree import layers_of
+from jaxloupe.core.origin import NO_LINE, Frame, Origin
 
 
 class CallTree:
     def __init__(self, cells: Cells) -> None:
-        self.cells, self.root = cells, Branch("total")
-        self._chain = functools.cache(self._grown)
-        loops: dict[Cell | None, int] = {None: 0}
-        for cell in reversed(cells.all):
-            if cell.bodies:
-                loops[cell] = loops[cell.caller] + (cell.node.op in traits.LOOPS)
-            if cell.count:
-                # JAX moves what does not change out of a loop, and so ahead of the layers that came first.
-                start = cell.origin.backward, -loops[cell.caller], cell.index
-                for branch in self._chain(cell.origin):
-                    if branch.start is None or start < branch.start:
-                        branch.start = start
+        self.cells = cells
+        self.layers = layers_of(cells)
+        # The tree of layers is shared, so the summary's further nodes go under a root of its own.
+        self.root = Layer(("total",), children=dict(self.layers.root.children), parameters=self.layers.root.parameters)
+        self.figures: defaultdict[Layer, Counter[str]] = defaultdict(Counter)
+        """Each node's figures, without its children's."""
+        self.node_of = functools.cache(self._node_of)
+        for origin, position in self.layers.starts.items():
+            if origin.innermost_module is None:
+                for function in self._function_nodes(origin):
+                    function.note_operation(position)
 
-    def branch_of(self, cell: Cell) -> Branch:
-        return self._chain(cell.origin)[-1]
+    def named_node(self, name: str) -> Layer:
+        """Returns the node for what belongs to no operation, such as `(arguments)`."""
+        return _function_node(self.root, name)
 
-    def nearest_branch(self, origin: Origin) -> Branch:
-        """For an operation of another stage, which must not add a layer that only one of several repeats has."""
-        branch = self.root
-        for ref in origin.modules:
-            branch = branch.children.get(ref.path, branch)
-        return self._chain(origin)[-1] if branch is self.root else branch
+    def _node_of(self, origin: Origin) -> Layer:
+        layer = self.layers.layer_of(origin)
+        return self._function_nodes(origin)[-1] if layer is self.layers.root else layer
 
-    def _grown(self, origin: Origin) -> list[Branch]:
-        chain, modules = [self.root], origin.modules
-        for ref in modules:
-            if (path := ref.path) != chain[-1].name or not chain[-1].kind:
-                chain.append(chain[-1].child(path, ref.class_name))
-            chain[-1].calls.setdefault(id(ref.seen), (ref, origin))
-        for name in () if modules else _functions(origin):
-            chain.append(chain[-1].child(name))
-        return chain
+    def _function_nodes(self, origin: Origin) -> list[Layer]:
+        nodes = [self.root]
+        for name in _function_names(origin):
+            nodes.append(_function_node(nodes[-1], name))
+        return nodes[1:]
 
 
-def _functions(origin: Origin) -> list[str]:
-    """The user's, below the outermost. Where that one calls a library, such as an optimizer, the library's."""
+def _function_node(parent: Layer, name: str) -> Layer:
+    # The empty step keeps a function apart from a layer of the same name.
+    return parent.child(("", name))
+
+
+def _function_names(origin: Origin) -> list[str]:
+    """Returns the user's functions below the outermost one, or else the library function that this one calls."""
     frames = origin.frames
-    names = [name for name, _ in itertools.groupby(function_name(frame) for frame in frames if frame.is_user)]
+    user_names = [function_name(frame) for frame in frames if frame.is_user]
+    names = [name for name, _ in itertools.groupby(user_names)]
     if len(names) > 1:
         return names[1:]
-    after = list(itertools.takewhile(lambda frame: not frame.is_user, reversed(frames)))[::-1]
-    public = next((frame for frame in after if not function_name(frame).startswith("_")), None)
-    return [_library_function(public or after[0])] if after else names or [NO_LINE]
+    last_user = max((position for position, frame in enumerate(frames) if frame.is_user), default=-1)
+    library_frames = frames[last_user + 1 :]
+    if not library_frames:
+        return names or [NO_LINE]
+    public_frames = [frame for frame in library_frames if not function_name(frame).startswith("_")]
+    return [_library_function((public_frames or library_frames)[0])]
 
 
 def _library_function(frame: Frame) -> str:
-    return f"{installed_module(frame.file).partition('.')[0]}.{function_name(frame)}".lstrip(".")
+    package = installed_module(frame.file).partition(".")[0]
+    return f"{package}.{function_name(frame)}" if package else function_name(frame)

@@ -13,8 +13,8 @@ from jaxloupe.core.grouping import Numbered
 from jaxloupe.core.origin import Frame, ModuleRef, Origin, Step
 from jaxloupe.core.text import printable
 from jaxloupe.draw import style
-from jaxloupe.draw.explorer.answers import Answers, Measure, Remark
-from jaxloupe.draw.explorer.instances import Instances, times_of
+from jaxloupe.draw.explorer.answers import Answers, Measure, Outline, Remark
+from jaxloupe.draw.explorer.instances import Instances, instance_count
 from jaxloupe.draw.explorer.privacy import LEFT_OUT, holds_text
 from jaxloupe.draw.explorer.views import Views
 from jaxloupe.draw.folding import captions
@@ -36,41 +36,31 @@ def _text(text: str) -> str:
 
 
 class ProgramData:
+    """Rows that many cells share, such as facts and call stacks, are listed once and referred to by number."""
+
     def __init__(self, page: Page, views: Views, answers: Answers, source_text: bool) -> None:
-        self._page, self._source_text, self._cells = page, source_text, page.tree.cells.all
-        self._views, self._answers = views, answers
+        self._page, self._tree, self._cells = page, page.tree, page.tree.cells.all
+        self._views, self._answers, self._source_text = views, answers, source_text
         self._facts, self._steps, self._stacks, self._code = Numbered(), Numbered(), Numbered(), Numbered()
         self._stack_of = functools.cache(self._stack)
         self._step_of = functools.cache(self._step)
-        self._boxes = {box: number for number, box in enumerate(page.tree.root.boxes())}
+        self._box_numbers = {box: number for number, box in enumerate(page.tree.root.boxes())}
 
     def as_json(self) -> dict[str, Any]:
-        tree, cells, answers = self._page.tree, self._cells, self._answers
-        start, around = self._views.first, self._views.around_first
-        views = [self._view(*view) for view in self._views.made]
+        tree, cells, answers = self._tree, self._cells, self._answers
+        views = [self._view(*view) for view in self._views.made]  # This numbers the boxes that only a view has.
         instances, withins = Instances(tree), Numbered()
-        boxes = []
-        for box in self._boxes:
-            parent = tree.parents.get(box, None if box is tree.root else around if box is start else tree.root)
-            # The cells of any other box follow from the tree.
-            made_up = None if box is tree.root or box in tree.parents else sorted(c.index for c in box.cells())
-            number = self._boxes[parent] if parent else -1
-            title, repeat = _text(captions.heading(box, "", parent.repeat if parent else 1)), instances.repeats.get(box)
-            repeat_row = repeat and [_text(repeat.pattern), repeat.members]
-            boxes.append(
-                [title, _text(box.detail), number, box.kind in NAMED, box.backward, repeat_row, made_up, times_of(box)]
-            )
         outline = answers.outline
         return {
-            "boxes": boxes,
+            "boxes": [self._box(box, instances) for box in self._box_numbers],
             "views": views,
             "factsOfCell": self._facts_of_cells(),
             "stackOfCell": [self._stack_of(cell.origin) for cell in cells],
-            "boxOfCell": [self._boxes[tree.box_of[cell]] if cell in tree.box_of else 0 for cell in cells],
+            "boxOfCell": [self._box_numbers[tree.box_of[cell]] if cell in tree.box_of else 0 for cell in cells],
             "withinOfCell": [withins(instances.of_cell.get(cell, ())) for cell in cells],
             "rowOfCell": list(map(outline.row_of, cells)) if outline else [],
-            # Distances repeat from layer to layer, and so pack well.
-            "usesOfCell": [[cell.index - w.cell.index for w in cell.wires] for cell in cells],
+            # Distances repeat from layer to layer, and so compress well.
+            "usesOfCell": [[cell.index - wire.cell.index for wire in cell.wires] for cell in cells],
             "weights": self._weights(),
             "withins": list(withins.rows),
             "instances": [[_text(label), _text(family)] for label, family in instances.members],
@@ -80,44 +70,76 @@ class ProgramData:
             "code": list(self._code.rows),
             "measures": list(map(self._measure, answers.measures)),
             "lists": [[name, list(map(self._remark, remarks))] for name, remarks in answers.lists.items()],
-            "outline": outline
-            and {
-                "columns": outline.columns,
-                "rows": [[row.parent, _text(row.name), _text(row.about), row.figures] for row in outline.rows],
-                "note": outline.note,
-            },
+            "outline": _outline(outline) if outline else None,
             "shade": answers.shade,
             "paints": self._paints(),
         }
 
+    def _box(self, box: Box, instances: Instances) -> list[Any]:
+        tree = self._tree
+        parent, listed_cells = tree.parents.get(box), None
+        if parent is None and box is not tree.root:
+            # A view made this box up, so neither its parent nor its cells follow from the tree.
+            parent = self._views.around_first if box is self._views.first else tree.root
+            listed_cells = sorted(cell.index for cell in box.cells())
+        outer_repeat = parent.repeat if parent else 1
+        title = captions.heading(box, None, outer_repeat)
+        crumb = title
+        if box.kind in NAMED:
+            crumb = captions.heading(box, self._enclosing(box), outer_repeat)
+        elif box is self._views.first and box.children and box.title == captions.heading(box.children[0]):
+            # The box around the two passes of a focused part stands for that part.
+            crumb = captions.heading(box.children[0], self._enclosing(box.children[0]))
+        repeat = instances.repeats.get(box)
+        return [
+            _text(title),
+            _text(box.detail),
+            self._box_numbers[parent] if parent else -1,
+            box.kind in NAMED,
+            box.backward,
+            [_text(repeat.pattern), repeat.members] if repeat else None,
+            listed_cells,
+            instance_count(box),
+            None if crumb == title else _text(crumb),
+        ]
+
+    def _enclosing(self, box: Box) -> Box | None:
+        """Returns the nearest module around a module, or the nearest function around any other box."""
+        kind = "module" if box.kind == "module" else "function"
+        outer = self._tree.parents.get(box)
+        while outer is not None and outer.kind != kind:
+            outer = self._tree.parents.get(outer)
+        return outer
+
     def _view(self, box: Box, drawing: Drawing, picture: int) -> dict[str, Any]:
-        def numbers(boxes: list[Box]) -> list[int]:
-            return [self._boxes.setdefault(box, len(self._boxes)) for box in boxes]
+        def number_of(box: Box) -> int:
+            return self._box_numbers.setdefault(box, len(self._box_numbers))
 
         inside = drawing.nodes[: len(drawing.nodes) - len(drawing.view.neighbours)]
         view: dict[str, Any] = {
-            "box": numbers([box])[0],
+            "box": number_of(box),
             "picture": picture,
-            "nodes": numbers(drawing.nodes),
+            "nodes": list(map(number_of, drawing.nodes)),
             "inside": len(inside),
-            "frames": numbers(drawing.frames),
+            "frames": list(map(number_of, drawing.frames)),
         }
-        if self._answers.shade == AS_DRAWN and (shading := self._page.folder.shading):
+        shading = self._page.folder.shading
+        if self._answers.shade == AS_DRAWN and shading:
             legend = shading.legend(inside)
             view["legend"] = legend.entries
-            view["shades"] = [[legend.paints[own], _text(shading.note(own))] for own in inside]
+            view["shades"] = [[legend.paints[node], _text(shading.note(node))] for node in inside]
         return view
 
     def _weights(self) -> list[tuple[int, int, int]]:
-        """Each cell that reads parameters, with their array and its size."""
-        tree = self._page.tree
-        readers = (cell for leaf in tree.root.leaves() if tree.parameters.of(leaf) for cell in leaf.own)
-        read = ((cell, array) for cell in readers for array in tree.parameters.of(Box("leaf", own=[cell])))
-        return sorted((cell.index, array.index, array.node.params["size"]) for cell, array in read)
+        """Returns a row for each read of a parameter: the cell that reads, the parameter's cell, and its size."""
+        parameters, rows = self._tree.parameters, []
+        for cell, read in parameters.read_by.items():
+            rows += [(cell.index, parameter.index, parameters.sizes[parameter]) for parameter in set(read)]
+        return sorted(rows)
 
     def _paints(self) -> dict[str, Any]:
-        by_dtype = {own.dtype or own.text: cell for cell in self._cells for own in cell.node.types[:1]}
-        legend = ByDtype().legend([Box("leaf", own=[cell]) for cell in by_dtype.values()])
+        by_dtype = {array.dtype or array.text: cell for cell in self._cells for array in cell.node.types[:1]}
+        legend = ByDtype().legend([Box("leaf", own_cells=[cell]) for cell in by_dtype.values()])
         return {
             "ramp": style.RAMP,
             "plain": style.PLAIN,
@@ -139,21 +161,24 @@ class ProgramData:
         return [_text(remark.title), _text(remark.place), text, [cell.index for cell in remark.cells], remark.kind]
 
     def _facts_of_cells(self) -> list[int]:
-        top = Region("", [cell.node for cell in self._page.tree.cells.top])
-        found, known = [0] * len(self._cells), dict[Hashable, int]()
-        pending: list[tuple[Region, Sequence[Cell]]] = [(top, self._page.tree.cells.top)]
+        """Returns for each cell the number of its row of facts."""
+        top = self._tree.cells.top
+        numbers = [0] * len(self._cells)
+        cache: dict[Hashable, int] = {}
+        pending: list[tuple[Region, Sequence[Cell]]] = [(Region("", [cell.node for cell in top]), top)]
         while pending:
-            region, body = pending.pop()
-            for cell in body:
+            region, cells = pending.pop()
+            for cell in cells:
                 node, backward = cell.node, cell.origin.backward
-                operands = tuple([_operand(region, operand) for operand in node.operands[:_MAX_TYPES]])
-                key = node.op, node.name, node.shown_types, node.attributes, operands, cell.count, backward
-                if key not in known:
-                    known[key] = self._facts((*self._node_facts(node), operands, cell.count, backward))
-                found[cell.index] = known[key]
+                operands = tuple([_operand_text(region, operand) for operand in node.operands[:_MAX_TYPES]])
+                key = node.op, node.name, node.path, node.shown_types, node.attributes, operands, cell.count, backward
+                if key not in cache:
+                    path = tuple(map(_text, node.path))
+                    cache[key] = self._facts((*self._node_facts(node), operands, cell.count, backward, path))
+                numbers[cell.index] = cache[key]
                 if cell.bodies:
-                    pending += zip((own.region for own in node.bodies), cell.bodies, strict=True)
-        return found
+                    pending += zip((body.region for body in node.bodies), cell.bodies, strict=True)
+        return numbers
 
     def _node_facts(self, node: Node) -> tuple[Hashable, ...]:
         types = ", ".join(node.shown_types[:_MAX_TYPES]) + (", …" if len(node.types) > _MAX_TYPES else "")
@@ -161,10 +186,11 @@ class ProgramData:
             (_text(key or "value"), LEFT_OUT if key in self._views.hidden_keys else _text(value))
             for key, value in node.attributes
         )
-        dtypes = tuple(dict.fromkeys(own.dtype or own.text for own in node.types))
+        dtypes = tuple(dict.fromkeys(array.dtype or array.text for array in node.types))
         return _text(style.title_of(node)), printable(types), attributes, dtypes
 
     def _stack(self, origin: Origin) -> int:
+        """Returns the number of a call stack. Its row is the number of the stack around it, and its last step."""
         stack = -1
         for step in origin.steps:
             stack = self._stacks((stack, self._step_of(step)))
@@ -180,8 +206,13 @@ class ProgramData:
         return self._steps(("scope", _text(step.name), "scope", -1))
 
 
-def _operand(region: Region, operand: Operand) -> str:
+def _outline(outline: Outline) -> dict[str, Any]:
+    rows = [[row.parent, _text(row.name), _text(row.about), row.figures] for row in outline.rows]
+    return {"columns": outline.columns, "rows": rows, "note": outline.note}
+
+
+def _operand_text(region: Region, operand: Operand) -> str:
     if isinstance(operand, str):
         return operand
     types = region.type_of(operand)
-    return types[0].shown if len(types) == 1 else f"({style.types_text([own.shown for own in types])})"
+    return types[0].shown if len(types) == 1 else f"({style.types_text([array.shown for array in types])})"

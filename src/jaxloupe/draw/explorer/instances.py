@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -10,17 +9,18 @@ from typing import NamedTuple
 from jaxloupe.core.cells import Cell, callers_of
 from jaxloupe.core.grouping import grouped
 from jaxloupe.core.origin import Origin, Scope
+from jaxloupe.core.paths import Path, is_index, path_text
+from jaxloupe.core.siblings import pattern_of
 from jaxloupe.draw.folding.box import Box
-from jaxloupe.draw.folding.names import merged_path, pieces, without_numbers
-from jaxloupe.draw.folding.tree import Tree
-
-_Within = tuple[int, ...]
+from jaxloupe.draw.folding.names import merged_name
+from jaxloupe.draw.folding.tree import BoxTree
 
 
 class Repeat(NamedTuple):
     pattern: str
     """What labels say for all instances, such as `blocks[0..11]`. Empty if they have no names."""
     members: list[int]
+    """Positions in `Instances.members`."""
 
 
 class RepeatMember(NamedTuple):
@@ -29,102 +29,131 @@ class RepeatMember(NamedTuple):
     """A layer's forward and backward boxes have one family, so that choosing it in one chooses it in the other."""
 
 
-def times_of(box: Box) -> int:
-    """A function that is nothing but a repeated call shares its box with that call, and has its instances."""
-    inner = math.gcd(len(box.own), *(child.repeat for child in box.children if child.count))
-    return max(box.repeat, inner) if box.own and box.children else box.repeat
+def instance_count(box: Box) -> int:
+    # A function that is nothing but a repeated call shares its box with that call, and has its instances.
+    inner = math.gcd(len(box.own_cells), *(child.repeat for child in box.children if child.count))
+    return max(box.repeat, inner) if box.own_cells and box.children else box.repeat
 
 
 class Instances:
-    def __init__(self, tree: Tree) -> None:
+    def __init__(self, tree: BoxTree) -> None:
         self.repeats: dict[Box, Repeat] = {}
         self.members: list[RepeatMember] = []
-        self.of_cell: dict[Cell, _Within] = {}
-        """Outermost first."""
+        self.of_cell: dict[Cell, tuple[int, ...]] = {}
+        """The members that each cell is in, outermost first."""
         pending = [(tree.root, 1)]
         while pending:
-            box, outer = pending.pop()
-            if box.count and (times := times_of(box)) > outer and times % outer == 0:
-                self._add(box, times // outer)
-                outer = times
-            pending += ((child, outer) for child in box.children)
+            box, outer_count = pending.pop()
+            count = instance_count(box)
+            if box.count and count > outer_count and count % outer_count == 0:
+                self._add(box, count // outer_count)
+                outer_count = count
+            pending += ((child, outer_count) for child in box.children)
 
-    def _add(self, box: Box, times: int) -> None:
-        places = self._places(box, times)
-        if places is None:
+    def _add(self, box: Box, count: int) -> None:
+        instance_of = self._instances_of_cells(box, count)
+        if instance_of is None:
             return
-        word = "backward step" if box.backward else "call" if box.is_part else "step"
-        labels, family = self._names(box, times, places) or ([], f"#{len(self.repeats)}")
         start = len(self.members)
-        self.members += (
-            RepeatMember(labels[i] if labels else f"{word} {i + 1} of {times}", family) for i in range(times)
-        )
-        order = sorted(range(times), key=lambda i: (len(labels[i]), labels[i])) if labels else range(times)
-        self.repeats[box] = Repeat(merged_path(labels) if labels else "", [start + i for i in order])
-        for cell, place in places.items():
-            self.of_cell[cell] = (*self.of_cell.get(cell, ()), start + place)
+        order = list(range(count))
+        names = self._names(box, count, instance_of)
+        if names is None:
+            word = "call" if box.is_part else "step"
+            word = "backward step" if box.backward else word
+            labels = [f"{word} {number + 1} of {count}" for number in order]
+            pattern, family = "", f"#{len(self.repeats)}"
+        else:
+            paths, family = names
+            labels, pattern = [path_text(path) for path in paths], merged_name(paths)
+            order.sort(key=lambda number: (len(labels[number]), labels[number]))
+        self.members += (RepeatMember(label, family) for label in labels)
+        self.repeats[box] = Repeat(pattern, [start + number for number in order])
+        for cell, number in instance_of.items():
+            self.of_cell[cell] = (*self.of_cell.get(cell, ()), start + number)
 
-    def _places(self, box: Box, times: int) -> dict[Cell, int] | None:
-        """An operation's leaf owns a cell of each instance, in their order."""
-        places = {}
+    def _by_outer_instance(self, cells: list[Cell]) -> list[list[Cell]]:
+        return list(grouped(cells, lambda cell: self.of_cell.get(cell, ())).values())
+
+    def _instances_of_cells(self, box: Box, count: int) -> dict[Cell, int] | None:
+        """Returns which of a box's `count` instances each cell is in, or None if they cannot be told apart."""
+        instance_of = {}
         for leaf in filter(_is_operation, box.leaves()):
-            for row in grouped(leaf.own, lambda cell: self.of_cell.get(cell, ())).values():
-                if len(row) % times:
+            for cells in self._by_outer_instance(leaf.own_cells):  # These are in the order of the instances.
+                if len(cells) % count:
                     return None
-                places.update({cell: place * times // len(row) for place, cell in enumerate(row)})
-        others = {cell for cell in box.cells() if cell not in places}
-        for cell, place in list(places.items()):
-            places.update((caller, place) for caller in callers_of(cell) if caller in others)
+                instance_of.update({cell: position * count // len(cells) for position, cell in enumerate(cells)})
+        others = {cell for cell in box.cells() if cell not in instance_of}
+        for cell, number in list(instance_of.items()):
+            instance_of.update((caller, number) for caller in callers_of(cell) if caller in others)
         # A body's input goes with its caller, and a constant with its users. One that all share is in none.
-        for cell in sorted(others - places.keys(), key=lambda cell: -cell.index):
-            found = {places[own] for own in ([cell.caller] if cell.caller in places else cell.users) if own in places}
-            if len(found) == 1:
-                places[cell] = found.pop()
-        return places
+        for cell in sorted(others - instance_of.keys(), key=lambda cell: -cell.index):
+            neighbours = [cell.caller] if cell.caller in instance_of else cell.users
+            numbers = {instance_of[neighbour] for neighbour in neighbours if neighbour in instance_of}
+            if len(numbers) == 1:
+                instance_of[cell] = numbers.pop()
+        return instance_of
 
-    def _names(self, box: Box, times: int, places: dict[Cell, int]) -> tuple[list[str], str] | None:
-        """The labels and the family, from the outermost module or scope in it that differs between its instances."""
+    def _names(self, box: Box, count: int, instance_of: dict[Cell, int]) -> tuple[list[Path], str] | None:
+        """Returns the instances' short paths and their family, from the outermost module or scope that differs."""
         for part in box.boxes():
-            if part.repeat != times_of(box) or not (len(part.paths) > 1 or (part is box and part.kind == "scope")):
+            is_named = len(part.paths) > 1 or (part is box and part.kind == "scope")
+            if not is_named or part.repeat != instance_count(box):
                 continue
-            cells = next((leaf.own for leaf in part.leaves() if _is_operation(leaf)), [])
-            name_of = _namer(part, cells)
-            rows = [
-                list({places[cell]: name_of(cell.origin) for cell in row}.values())
-                for row in grouped(cells, lambda cell: self.of_cell.get(cell, ())).values()
-            ]
+            cells = next((leaf.own_cells for leaf in part.leaves() if _is_operation(leaf)), [])
+            path_of = _path_finder(part, cells)
+            rows = []
+            for row in self._by_outer_instance(cells):
+                rows.append(list({instance_of[cell]: path_of(cell.origin) for cell in row}.values()))
             # `blocks[3].layers[1]` and `blocks[4].layers[1]` are one choice, `layers[1]`.
-            labels = {tuple(_endings(row)) for row in rows}
-            if len(labels) == 1 and len(set(own := labels.pop()) - {""}) == times:
-                return list(own), without_numbers(rows[0][0].rpartition(own[0])[0] + own[0])
+            choices = {_differing_steps(paths) for paths in rows}
+            if len(choices) != 1:
+                continue
+            short_paths = choices.pop()
+            if len(set(short_paths) - {()}) == count:
+                end = _differing_start(rows[0]) + len(short_paths[0])
+                return list(short_paths), path_text(pattern_of(rows[0][0][:end]))
         return None
 
 
 def _is_operation(leaf: Box) -> bool:
-    return bool(leaf.count) and not leaf.own[0].is_literal
+    return bool(leaf.count) and not leaf.own_cells[0].is_literal
 
 
-def _namer(box: Box, cells: list[Cell]) -> Callable[[Origin], str]:
-    """Finds the name of the box's instance among the steps of an origin."""
+def _path_finder(box: Box, cells: list[Cell]) -> Callable[[Origin], Path]:
+    """Returns a function that finds the path of the box's instance in the origin of one of these cells."""
     if box.kind == "module":
         paths = set(box.paths)
 
-        return lambda origin: next((step.path for step in reversed(origin.modules) if step.path in paths), "")
-    scopes = {o: [s.name for s in o.steps if type(s) is Scope] for o in (cell.origin for cell in cells)}
+        def module_path(origin: Origin) -> Path:
+            return next((module.layer_path for module in reversed(origin.modules) if module.layer_path in paths), ())
+
+        return module_path
+
+    scopes = {}
+    for cell in cells:
+        scopes[cell.origin] = [step.name for step in cell.origin.steps if type(step) is Scope]
     for depth, names in enumerate(zip(*scopes.values(), strict=False)):
-        if merged_path(names) == box.title:
-            return {origin: own[depth] for origin, own in scopes.items()}.__getitem__
-    return lambda origin: ""
+        if set(names) == set(box.scope_names):
+            return {origin: (scopes[origin][depth],) for origin in scopes}.__getitem__
+    return lambda origin: ()
 
 
-def _endings(paths: list[str]) -> list[str]:
-    """Each from the last name before they differ."""
-    parts = [pieces(path) for path in paths]
-    start = len(list(itertools.takewhile(lambda column: len(set(column)) == 1, zip(*parts, strict=False))))
-    while start and any("".join(own[start : start + 1])[:1] in ("[", "") for own in parts):
+def _differing_start(paths: list[Path]) -> int:
+    """Returns the position of the last attribute at or before the first step in which the paths differ."""
+    start = 0
+    for steps in zip(*paths, strict=False):
+        if len(set(steps)) > 1:
+            break
+        start += 1
+    while start and any(start >= len(path) or is_index(path[start]) for path in paths):
         start -= 1
-    endings = [own[start:] for own in parts]
-    # Likewise, up to the last piece that differs.
-    while all(len(own) > 1 and own[-1] == endings[0][-1] for own in endings):
-        endings = [own[:-1] for own in endings]
-    return ["".join(own).removeprefix(".") for own in endings]
+    return start
+
+
+def _differing_steps(paths: list[Path]) -> tuple[Path, ...]:
+    """Returns each path without the start and the end that all share: `layers[1]` of `mlp.layers[1].dense`."""
+    start = _differing_start(paths)
+    parts = [path[start:] for path in paths]
+    while all(len(part) > 1 and part[-1] == parts[0][-1] for part in parts):
+        parts = [part[:-1] for part in parts]
+    return tuple(parts)

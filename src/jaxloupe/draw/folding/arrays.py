@@ -4,49 +4,62 @@ from __future__ import annotations
 
 from jaxloupe.core.cells import Cell
 from jaxloupe.core.grouping import grouped
+from jaxloupe.core.paths import Path, path_text
+from jaxloupe.core.siblings import merged_path, pattern_of
 from jaxloupe.draw.folding.box import Box, at_most
-from jaxloupe.draw.folding.names import merged_path, pieces, without_numbers
-from jaxloupe.draw.folding.repeats import alike_names
-
-_Named = tuple[tuple[str, ...], Cell]
+from jaxloupe.draw.folding.names import merged_name
+from jaxloupe.draw.folding.repeats import paths_to_merge
 
 
 def array_boxes(cells: list[Cell], fanout: int) -> list[Box]:
-    """A box for each argument or result."""
-    named = [(pieces(cell.node.name), cell) for cell in cells]
-    families = grouped(named, lambda pair: without_numbers("".join(pair[0][:1])))
-    return at_most(fanout, [box for family in families.values() for box in _boxes(family, 0, fanout)], "arrays")
+    """Returns a box for each argument or result."""
+    boxes = []
+    for family in grouped(cells, root_pattern).values():
+        boxes += _boxes(family, 0, fanout)
+    return at_most(fanout, boxes, "arrays")
+
+
+def root_pattern(cell: Cell) -> Path:
+    """Returns what is equal for the arrays of one argument, and for those of arguments such as `w1` and `w2`."""
+    return pattern_of(cell.node.path[:1])
 
 
 def title_of(cells: list[Cell]) -> str:
-    return merged_path(cell.node.name for cell in cells).removesuffix(".*")
+    """Returns one name for several arrays."""
+    # A constant has a name but no path.
+    path = merged_path((cell.node.path or (cell.node.name,) for cell in cells), brief=True)
+    return path_text(path[:-1] if path[-1:] == (".*",) else path)
 
 
-def _boxes(named: list[_Named], depth: int, fanout: int) -> list[Box]:
-    by_piece = grouped(named, lambda pair: "".join(pair[0][depth : depth + 1]))
-    boxes = []
-    for family in alike_names(list(by_piece)):
-        if not _are_alike([by_piece[piece] for piece in family], depth):
-            boxes += [_box(by_piece[piece], depth + 1, fanout) for piece in family]
-        else:
-            boxes.append(_box([pair for piece in family for pair in by_piece[piece]], depth + 1, fanout))
+def _boxes(cells: list[Cell], depth: int, fanout: int) -> list[Box]:
+    """Returns boxes for arrays whose paths are folded together up to `depth`."""
+    by_step = grouped(cells, lambda cell: cell.node.path[depth : depth + 1])
+    boxes: list[Box] = []
+    for steps in paths_to_merge(list(by_step), at_least=3):
+        subtrees = [by_step[step] for step in steps]
+        if _are_alike(subtrees, depth):
+            subtrees = [[cell for subtree in subtrees for cell in subtree]]
+        boxes += (_box(subtree, depth + 1, fanout) for subtree in subtrees)
     return boxes
 
 
-def _are_alike(members: list[list[_Named]], depth: int) -> bool:
+def _are_alike(subtrees: list[list[Cell]], depth: int) -> bool:
     """`result[0]` to `result[2]` are not a repeat if they are a model, a state and a loss."""
-    layouts = {tuple(path[depth + 1 :] for path, _ in member) for member in members}
-    return len(layouts) * 4 <= len(members) or len(layouts) == 1
+    layouts = set()
+    for subtree in subtrees:
+        layouts.add(tuple([cell.node.path[depth + 1 :] for cell in subtree]))
+    return len(layouts) == 1 or len(layouts) * 4 <= len(subtrees)
 
 
-def _box(named: list[_Named], depth: int, fanout: int) -> Box:
-    cells = [cell for _, cell in named]
-    if len(named) == 1 or all(len(path) <= depth for path, _ in named):
-        return Box("leaf", title_of(cells), own=cells, repeat=len(cells))
-    children = _boxes(named, depth, fanout)
-    title = merged_path("".join(path[:depth]) for path, _ in named)
+def _box(cells: list[Cell], depth: int, fanout: int) -> Box:
+    paths = [cell.node.path for cell in cells]
+    if len(cells) == 1 or all(len(path) <= depth for path in paths):
+        return Box("leaf", title_of(cells), own_cells=cells, repeat=len(cells))
+    children = _boxes(cells, depth, fanout)
+    title = merged_name(path[:depth] for path in paths)
     if len(children) > 1:
         return Box("arrays", title, at_most(fanout, children, "arrays"))
-    if children[0].children and len({path[depth] for path, _ in named}) == 1:
+    # A chain of only children is one box, with the shortest name.
+    if children[0].children and len({path[depth : depth + 1] for path in paths}) == 1:
         children[0].title = title
     return children[0]

@@ -10,14 +10,20 @@ from typing import Any, Literal, TypeVar
 
 from jaxloupe.core.cells import Cell
 from jaxloupe.core.origin import Frame
+from jaxloupe.core.paths import Path
 
 T = TypeVar("T")
 
-Kind = Literal["program", "module", "function", "scope", "body", "line", "glue", "run", "step", "arrays", "leaf"]
-"""Glue is what a library does between its parts, and a run is neighbours that were too many. A step is an operation
-with its casts and constants. A leaf is one node, or the same node of each repeat."""
+BoxKind = Literal["program", "module", "function", "scope", "body", "line", "glue", "run", "step", "arrays", "leaf"]
+"""Besides the parts that a user names:
 
-NAMED: tuple[Kind, ...] = ("module", "function", "scope", "body")
+- glue is what a library does between two of its parts;
+- a run is neighbouring boxes that were too many to show;
+- a step is an operation with its casts and constants;
+- a leaf is one node, or the same node in each instance of a repeat.
+"""
+
+NAMED: tuple[BoxKind, ...] = ("module", "function", "scope", "body")
 """The kinds that are drawn as a frame when open."""
 
 
@@ -33,14 +39,14 @@ class Rank(enum.IntEnum):
 
 @dataclasses.dataclass(slots=True, eq=False)
 class Box:
-    kind: Kind
+    kind: BoxKind
     title: str = ""
     children: list[Box] = dataclasses.field(default_factory=list)
-    own: list[Cell] = dataclasses.field(default_factory=list)
+    own_cells: list[Cell] = dataclasses.field(default_factory=list)
     """The cells that are in no child: those of a leaf, or the calls that a body belongs to."""
     detail: str = ""
     repeat: int = 1
-    """Its instances over all the repeats that it is in. A leaf of operations owns a cell of each, in their order."""
+    """Its number of instances, over all the repeats around it. A leaf of operations has a cell of each, in order."""
     line: Frame | None = None
     """Where it is called from."""
     is_library: bool = False
@@ -50,24 +56,30 @@ class Box:
     rank: Rank = Rank.NONE
     is_uniform: bool = True
     """Whether its instances have the same types, attributes and literals. Their structure is always the same."""
-    paths: tuple[str, ...] = ()
-    """Those of a module's instances."""
+    paths: tuple[Path, ...] = ()
+    """For a module, the paths of its instances in the tree of layers."""
+    scope_names: tuple[str, ...] = ()
+    """For a scope, the names of its instances."""
 
     count: int = dataclasses.field(init=False)
+    """The number of operations in it."""
     first: int = dataclasses.field(init=False)
-    """Where it comes in the program."""
+    """The index of its first cell, which sorts boxes in the program's order."""
     backward: bool = dataclasses.field(init=False)
     memo: dict[object, Any] = dataclasses.field(init=False, default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.count = sum(cell.count for cell in self.own) + sum(child.count for child in self.children)
+        self.count = sum(cell.count for cell in self.own_cells) + sum(child.count for child in self.children)
         if self.children:
             working = [child for child in self.children if child.count] or self.children
             self.first = min(child.first for child in working)
-            self.backward = self.own[0].origin.backward if self.own else all(child.backward for child in working)
+            if self.own_cells:
+                self.backward = self.own_cells[0].origin.backward
+            else:
+                self.backward = all(child.backward for child in working)
         else:
-            self.first = min((cell.index for cell in self.own), default=0)
-            self.backward = bool(self.own) and self.own[0].origin.backward
+            self.first = min((cell.index for cell in self.own_cells), default=0)
+            self.backward = bool(self.own_cells) and self.own_cells[0].origin.backward
 
     @property
     def is_part(self) -> bool:
@@ -76,10 +88,11 @@ class Box:
 
     @property
     def is_users(self) -> bool:
+        """Whether it is a part that the user wrote."""
         return self.rank == Rank.USER or (self.is_part and not self.is_library)
 
     def boxes(self) -> Iterator[Box]:
-        """Itself and all within, outer ones first."""
+        """Yields this box and all inside it, each before its children."""
         pending = [self]
         while pending:
             box = pending.pop()
@@ -90,20 +103,21 @@ class Box:
         return (box for box in self.boxes() if not box.children)
 
     def cells(self) -> Iterator[Cell]:
-        return itertools.chain.from_iterable(box.own for box in self.boxes())
+        return itertools.chain.from_iterable(box.own_cells for box in self.boxes())
 
 
 def with_ancestors(items: Iterable[T | None], parent_of: Callable[[T], T | None]) -> set[T]:
-    found: set[T] = set()
+    """Returns the items, their parents, and so on up to the root."""
+    result: set[T] = set()
     for item in items:
-        while item is not None and item not in found:
-            found.add(item)
+        while item is not None and item not in result:
+            result.add(item)
             item = parent_of(item)
-    return found
+    return result
 
 
-def at_most(limit: int, boxes: Sequence[Box], kind: Kind = "run") -> list[Box]:
-    """No more than `limit` boxes, by gathering neighbours into runs. A run keeps to one pass where it can."""
+def at_most(limit: int, boxes: Sequence[Box], kind: BoxKind = "run") -> list[Box]:
+    """Returns no more than `limit` boxes, by gathering neighbours into runs. A run keeps to one pass where it can."""
     limit = max(limit, 1)
     if len(boxes) <= limit:
         return list(boxes)
@@ -112,8 +126,10 @@ def at_most(limit: int, boxes: Sequence[Box], kind: Kind = "run") -> list[Box]:
         passes = [list(boxes)]
     runs = []
     for group in passes:
-        parts = 1 + (limit - len(passes)) * (len(group) - 1) // (len(boxes) - len(passes))
-        for start, end in itertools.pairwise(len(group) * part // parts for part in range(parts + 1)):
+        # Each pass gets one run, and a share of the others that goes by its length.
+        run_count = 1 + (limit - len(passes)) * (len(group) - 1) // (len(boxes) - len(passes))
+        bounds = [len(group) * number // run_count for number in range(run_count + 1)]
+        for start, end in itertools.pairwise(bounds):
             run = group[start:end]
             runs.append(run[0] if len(run) == 1 else Box(kind, children=at_most(max(limit, 2), run, kind)))
     return runs

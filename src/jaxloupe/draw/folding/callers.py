@@ -7,49 +7,71 @@ import dataclasses
 from jaxloupe.core import traits
 from jaxloupe.core.cells import Cell
 from jaxloupe.core.origin import Frame
+from jaxloupe.core.paths import key_of
+from jaxloupe.core.siblings import merged_path
 from jaxloupe.draw.folding.box import NAMED, Box, Rank
 from jaxloupe.draw.folding.names import called_name, is_plumbing
 
 Contents = tuple[list[Box], list[Box]]
 """A body's inputs, and the rest of it."""
 
+_LAMBDA_NAMES = ("<lambda>", "_lambda_", "_lambda")
+
 
 def caller_box(cells: list[Cell], bodies: list[Contents], line: Frame | None, is_uniform: bool = True) -> Box:
-    """`cells` are one operation, or the same one from each repeat."""
-    node, repeat = cells[0].node, len(cells)
+    """Returns the box of an operation with bodies. `cells` are that operation in each instance of a repeat."""
+    node = cells[0].node
     is_library = not any(has_users_code(work) for _, work in bodies)
     is_builtin = node.op not in traits.CONTROL_FLOW and (node.op == "fusion" or not _has_frames(cells[0]))
-    name = "" if node.name in ("<lambda>", "_lambda_", "_lambda") else called_name(node)
-    box = Box("body", repeat=repeat, line=line, is_library=is_library, is_builtin=is_builtin, is_uniform=is_uniform)
+    name = "" if node.name in _LAMBDA_NAMES else called_name(node)
+    box = Box("body", repeat=len(cells), line=line, is_library=is_library, is_builtin=is_builtin, is_uniform=is_uniform)
     if cells[0].is_wired_through:
-        is_telling = name and not (is_library and not is_builtin and is_plumbing(name))
-        rank = Rank.NONE if not is_telling else Rank.LIBRARY if is_library else Rank.USER
-        detail = node.op if name and not is_builtin else ""
-        box = dataclasses.replace(
-            box, title=name or node.op, children=bodies[0][1], own=cells, detail=detail, rank=rank
-        )
-        return merged(box)
+        return _plain_call(box, cells, name, bodies[0][1])
+    return _control_flow(box, cells, name, bodies)
 
-    parts, function = [], ""
+
+def _plain_call(empty: Box, cells: list[Cell], name: str, work: list[Box]) -> Box:
+    """A call such as `jit` is only a frame around its operations."""
+    op = cells[0].node.op
+    if not name or (empty.is_library and not empty.is_builtin and is_plumbing(name)):
+        rank = Rank.NONE
+    else:
+        rank = Rank.LIBRARY if empty.is_library else Rank.USER
+    detail = op if name and not empty.is_builtin else ""
+    box = dataclasses.replace(empty, title=name or op, children=work, own_cells=cells, detail=detail, rank=rank)
+    return merged_with_only_child(box)
+
+
+def _control_flow(empty: Box, cells: list[Cell], name: str, bodies: list[Contents]) -> Box:
+    """A loop, a branch or the like is a frame around its bodies and a node for its results."""
+    node = cells[0].node
+    parts = []
     for body, (inputs, work) in zip(node.bodies, bodies, strict=True):
-        is_users = has_users_code(work)
-        if len(work) == 1 and work[0].kind == "function":
-            function, work = work[0].title if work[0].rank == Rank.USER else "", work[0].children
         if inputs or work:
-            parts.append(Box("body", body.role, inputs + work, [], function, repeat, is_library=not is_users))
-            parts[-1].is_builtin, function = is_builtin, ""
+            parts.append(_body_box(body.role, inputs, work, empty))
     details = [f"{value} trips" for key, value in node.attributes if key == "length" and node.op == "scan"]
+    # The main body needs no frame of its own.
     if len(parts) == 1:
         details, parts = [parts[0].detail, *details], parts[0].children
     elif node.op == "while" and len(parts) == 2:
         details, parts = [parts[1].detail], [parts[0], *parts[1].children]
-    return dataclasses.replace(
-        box,
-        title=f"{node.op} {name}".strip(),
-        children=[*parts, Box("leaf", own=cells, repeat=repeat, line=line, is_uniform=is_uniform)],
-        detail=" · ".join(filter(None, details)),
-        rank=Rank.LOOP if node.op in traits.CONTROL_FLOW else Rank.NONE if is_builtin else Rank.LIBRARY,
-    )
+
+    rank = Rank.NONE if empty.is_builtin else Rank.LIBRARY
+    if node.op in traits.CONTROL_FLOW:
+        rank = Rank.LOOP
+    results = Box("leaf", own_cells=cells, repeat=empty.repeat, line=empty.line, is_uniform=empty.is_uniform)
+    title, detail = f"{node.op} {name}".strip(), " · ".join(filter(None, details))
+    return dataclasses.replace(empty, title=title, children=[*parts, results], detail=detail, rank=rank)
+
+
+def _body_box(role: str, inputs: list[Box], work: list[Box], caller: Box) -> Box:
+    is_library, function_name = not has_users_code(work), ""
+    if len(work) == 1 and work[0].kind == "function":
+        function_name = work[0].title if work[0].rank == Rank.USER else ""
+        work = work[0].children
+    box = Box("body", role, inputs + work, detail=function_name, repeat=caller.repeat, is_library=is_library)
+    box.is_builtin = caller.is_builtin
+    return box
 
 
 def has_users_code(boxes: list[Box]) -> bool:
@@ -60,23 +82,31 @@ def _has_frames(caller: Cell) -> bool:
     return any(cell.origin.steps != caller.origin.steps for body in caller.bodies for cell in body)
 
 
-def merged(box: Box) -> Box:
-    """A box that holds nothing but another becomes one with it, under the more telling name."""
-    if len(box.children) != 1 or (inner := box.children[0]).kind not in NAMED:
+def merged_with_only_child(box: Box) -> Box:
+    """Returns one box, under the more telling name, for a box that holds nothing but another named one."""
+    if len(box.children) != 1 or box.children[0].kind not in NAMED:
         return box
+    inner = box.children[0]
     if inner.is_builtin and not box.is_library:
         return box
     winner, loser = (inner, box) if inner.rank > box.rank or inner.rank == Rank.MODULE else (box, inner)
     detail = winner.detail
-    is_said = f".{winner.title}".endswith(f".{loser.title}") or winner.title.startswith(f"{loser.title}.")
-    if loser.rank in (Rank.LOOP, Rank.USER) and not is_said:
+    if loser.rank in (Rank.LOOP, Rank.USER) and not _title_mentions(winner, loser.title):
         detail = " · ".join(filter(None, [loser.title, loser.detail if loser.rank == Rank.LOOP else detail]))
     return dataclasses.replace(
         winner,
         children=inner.children,
-        own=box.own + inner.own,
+        own_cells=box.own_cells + inner.own_cells,
         detail=detail,
         line=box.line or inner.line,
         is_library=inner.is_library,
         is_builtin=inner.is_builtin and (winner is inner or box.is_builtin),
     )
+
+
+def _title_mentions(box: Box, name: str) -> bool:
+    """Returns whether a box's title starts or ends with `name`."""
+    if box.paths:
+        path = merged_path(box.paths, brief=True)
+        return name in (path[0], key_of(path[-1]))
+    return f".{box.title}".endswith(f".{name}") or box.title.startswith(f"{name}.")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from jaxloupe.core.cells import Cell
@@ -35,7 +35,7 @@ class Link(NamedTuple):
     head: Box
     role: Role
     tail_frame: Box | None = None
-    """Where it is drawn from, if not from `tail`. That is then one of the boxes that it stands for."""
+    """The frame that it is drawn from, if it is a bundle. `tail` is then one of the boxes in that frame."""
     head_frame: Box | None = None
     is_returning: bool = False
     """Whether it closes a cycle, and so runs against the rest."""
@@ -45,42 +45,58 @@ class Link(NamedTuple):
 
 
 def links_of(view: View, frames: _Frames, has_both_passes: bool) -> Iterator[Link]:
-    if all(box.count <= 1 for box in view.shut()):
-        returning = returning_edges(view)  # With nothing folded, each edge is one operand.
+    if all(box.count <= 1 for box in view.closed()):  # With nothing folded, each edge is one operand.
+        returning = returning_edges(view)
         yield from (Link(*edge, Role.FLOW, is_returning=edge in returning) for edge in view.edges)
         return
     ties, carried = _ties(view), _carried(view, frames)
     roles = {edge: Role.TIE if edge in ties else _role(*edge, view, has_both_passes) for edge in view.edges}
     returning = returning_edges(view, carried)
-    used: dict[Box, list[Box]] = {box: [] for box in sorted(frames, key=lambda box: box.first)}
-    for tail, head in (edge for edge in view.edges if edge not in returning):
-        used[head].append(tail)
-    # The backward pass climbs, so its first boxes are the lowest.
-    heights = {box: place if box.backward else -place for place, box in enumerate(in_order(used))}
+    heights = _heights(view, frames, returning)
 
-    def ends(edge: _Edge) -> tuple[Box, Box, Role]:
+    def bundle_of(edge: _Edge) -> tuple[Box, Box, Role]:
         (tail, head), role = edge, roles[edge]
         if role in (Role.FLOW, Role.TIE):
             return tail, head, role
         return _outermost(tail, frames[head], frames), _outermost(head, frames[tail], frames), role
 
-    for (start, end, role), edges in grouped(_without_implied(roles), ends).items():
+    for (start, end, role), edges in grouped(_without_implied(roles), bundle_of).items():
         if len(edges) == 1:
             edge = edges[0]
-            yield Link(*edge, role, None, None, edge in returning, edge in carried, ties.get(edge, ""))
-            continue
-        # Graphviz places the frames by this one edge. Two passes meet at the bottom, where the optimizer is.
-        edges = [edge for edge in edges if edge not in returning] or edges
-        order = -1 if role == Role.SAVED else 1
-        edge = (min if has_both_passes else max)(edges, key=lambda edge: [heights[box] for box in edge[::order]])
-        tail_frame, head_frame = (
-            None if frame is box else frame for frame, box in zip((start, end), edge, strict=True)
-        )
-        yield Link(*edge, role, tail_frame, head_frame, edge in returning)
+            yield Link(
+                *edge, role, is_returning=edge in returning, is_carried=edge in carried, label=ties.get(edge, "")
+            )
+        else:
+            onward = [edge for edge in edges if edge not in returning]
+            tail, head = _representative(onward or edges, role, heights, has_both_passes)
+            tail_frame = None if start is tail else start
+            head_frame = None if end is head else end
+            yield Link(tail, head, role, tail_frame, head_frame, is_returning=not onward)
+
+
+def _heights(view: View, frames: _Frames, returning: Collection[_Edge]) -> dict[Box, int]:
+    """Returns a number that sorts the nodes of one pass from the bottom of the picture to its top."""
+    used: dict[Box, list[Box]] = {box: [] for box in sorted(frames, key=lambda box: box.first)}
+    for tail, head in view.edges:
+        if (tail, head) not in returning:
+            used[head].append(tail)
+    # The backward pass climbs, so its first boxes are the lowest.
+    return {box: position if box.backward else -position for position, box in enumerate(in_order(used))}
+
+
+def _representative(edges: list[_Edge], role: Role, heights: dict[Box, int], has_both_passes: bool) -> _Edge:
+    """Returns the one edge of a bundle by which Graphviz is to place the frames."""
+
+    def height(edge: _Edge) -> tuple[int, int]:
+        tail, head = edge
+        return (heights[head], heights[tail]) if role == Role.SAVED else (heights[tail], heights[head])
+
+    # Two passes meet at the bottom, where the optimizer is.
+    return min(edges, key=height) if has_both_passes else max(edges, key=height)
 
 
 def _without_implied(roles: dict[_Edge, Role]) -> list[_Edge]:
-    """It goes without saying that the backward pass reads the arrays that the forward pass did."""
+    """Leaves out the edges which say that the backward pass reads the arrays that the forward pass did."""
     if Role.SAVED not in roles.values():
         return list(roles)
     saving = {tail for (tail, _), role in roles.items() if role == Role.SAVED}
@@ -92,7 +108,7 @@ def _without_implied(roles: dict[_Edge, Role]) -> list[_Edge]:
 
 def _role(tail: Box, head: Box, view: View, has_both_passes: bool) -> Role:
     if not tail.count:
-        is_parameter = any(cell in view.tree.parameters.all for cell in tail.own)
+        is_parameter = any(map(view.tree.parameters.is_read, tail.own_cells))
         if is_parameter or tail.kind == "arrays" or tail.repeat > 1:
             return Role.ARRAYS
     if has_both_passes and tail.backward != head.backward:
@@ -100,36 +116,54 @@ def _role(tail: Box, head: Box, view: View, has_both_passes: bool) -> Role:
     return Role.FLOW
 
 
-def _outermost(box: Box, others: tuple[Box, ...], frames: _Frames) -> Box:
-    return next((frame for frame in frames[box] if frame not in others), box)
+def _outermost(box: Box, other_frames: tuple[Box, ...], frames: _Frames) -> Box:
+    """Returns the outermost frame around a box that is not also around the edge's other end, or else the box."""
+    return next((frame for frame in frames[box] if frame not in other_frames), box)
 
 
 def _ties(view: View) -> dict[_Edge, str]:
-    """The edges from each parameter that several forward boxes read, with its name."""
+    """Returns the edges from each parameter that several forward boxes read, with its name."""
     if view.tree.cells.has_fusions:
         return {}
-    readers = defaultdict[Cell, list[Box]](list)
-    for box in view.shut():
-        for source in view.tree.parameters.tied(box):
-            readers[source].append(box)
+    readers: defaultdict[Cell, list[Box]] = defaultdict(list)
+    for box in view.closed():
+        for parameter in view.tree.parameters.tied(box):
+            readers[parameter].append(box)
     ties: dict[_Edge, str] = {}
-    for source in sorted(readers, key=lambda cell: cell.index):
-        for head in readers[source] if len(readers[source]) > 1 else ():
-            ties.setdefault((view.box_of.get(source, head), head), source.node.name)
+    for parameter in sorted(readers, key=lambda cell: cell.index):
+        if len(readers[parameter]) > 1:
+            for head in readers[parameter]:
+                ties.setdefault((view.box_of.get(parameter, head), head), parameter.node.name)
     return ties
 
 
 def _carried(view: View, frames: _Frames) -> set[_Edge]:
-    repeated = {box: around for box, around in frames.items() if around and around[-1].repeat > 1 and box.count}
-    leaves = (leaf for box in repeated for leaf in box.leaves() if leaf.count and len(leaf.own) == leaf.repeat)
-    places = {cell: (i, leaf.repeat) for leaf in leaves for i, cell in enumerate(leaf.own) if not cell.is_literal}
+    """Returns the edges whose wires all lead from one instance of a repeat to another."""
+    instances = _instances_of_cells(frames)
     is_carried: dict[_Edge, bool] = {}
-    for cell, (place, total) in places.items():
+    for cell, (number, count) in instances.items():
         head = view.box_of[cell]
-        for source in (wire.cell for wire in cell.wires if wire.cell in places):
-            tail = view.box_of[source]
+        for wire in cell.wires:
+            if wire.cell not in instances:
+                continue
+            tail = view.box_of[wire.cell]
             if tail is not head and is_carried.get((tail, head), True):
-                times = max((frame.repeat for frame in frames[head] if frame in frames[tail]), default=1)
-                other, others = places[source]
-                is_carried[tail, head] = place * times // total != other * times // others
-    return {edge for edge, found in is_carried.items() if found}
+                # Both ends are compared as instances of the innermost repeat that they share.
+                shared = max((frame.repeat for frame in frames[head] if frame in frames[tail]), default=1)
+                source_number, source_count = instances[wire.cell]
+                is_carried[tail, head] = number * shared // count != source_number * shared // source_count
+    return {edge for edge in is_carried if is_carried[edge]}
+
+
+def _instances_of_cells(frames: _Frames) -> dict[Cell, tuple[int, int]]:
+    """Returns for each operation in a repeated frame which instance it is, and of how many."""
+    instances = {}
+    for box, around in frames.items():
+        if not (around and around[-1].repeat > 1 and box.count):
+            continue
+        for leaf in box.leaves():
+            if leaf.count and len(leaf.own_cells) == leaf.repeat:
+                for number, cell in enumerate(leaf.own_cells):
+                    if not cell.is_literal:
+                        instances[cell] = number, leaf.repeat
+    return instances

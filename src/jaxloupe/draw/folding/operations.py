@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterator
 
-from jaxloupe.core.graph import once
+from jaxloupe.core.cells import Cell
+from jaxloupe.core.graph import Node, once
 from jaxloupe.draw import style
 from jaxloupe.draw.folding.box import Box
 
@@ -25,36 +27,57 @@ _SHORT_NAMES = {
 # JAX leaves no name on GELU. Each of its two forms is known by one operation and one constant.
 _GELU = {"tanh": "0.04471", "erf": "0.70710", "erfc": "0.70710"}
 _IN_GELU = ("add", "mul", "neg", "one_minus_square", "pow", "sub")
+_COMPARED_CHARACTERS = 7
+_MAX_NAMED = 3
 
 
 @once
 def telling_operations(box: Box) -> tuple[list[str], bool]:
-    """The three that say most, in their order, and whether others say something too."""
+    """Returns the names of the few operations that say most about a box, and whether others say something too."""
     scores: defaultdict[str, float] = defaultdict(float)
     literals: set[str] = set()
     pending = [box]
     while pending:
         part = pending.pop()
         if part is not box and part.kind == "body" and part.is_builtin and part.title != "fusion":
+            # A function of JAX's, such as `where`, counts as one operation.
             scores[part.title.split()[-1].lstrip("_")] += (3 if part.rank else 0.1) * part.repeat
-            continue
-        pending += reversed(part.children)
-        if part.children or not part.own:
-            continue
-        node = part.own[0].node
-        literals.update(operand[:7] for operand in node.operands if isinstance(operand, str))
-        if part.count:
-            constants = (wire.cell for wire in part.own[0].wires if wire.cell.is_literal)
-            values = (cell.wires[0].cell if cell.wires else cell for cell in constants)
-            literals.update(value[:7] for cell in values for _, value in cell.node.attributes)
-            score = 1000 if style.is_heavy(node) else 1e-3 if style.is_quiet(node) else 1 if style.is_plain(node) else 3
-            scores[node.name or _SHORT_NAMES.get(node.op, node.op)] += score * len(part.own)
-    if core := next((op for op, constant in _GELU.items() if op in scores and constant in literals), None):
-        rest = {"gelu" if name == core else name: score for name, score in scores.items()}
-        scores = defaultdict(float, {n: score for n, score in rest.items() if n not in _IN_GELU})
-    telling = {name for name in sorted(scores, key=lambda name: -scores[name])[:3] if scores[name] >= 1} or set(scores)
-    more = any(name not in telling and score >= 1 for name, score in scores.items())
-    return [name for name in scores if name in telling], more
+        elif part.children:
+            pending += reversed(part.children)
+        elif part.own_cells:
+            cell = part.own_cells[0]
+            literals.update(literal[:_COMPARED_CHARACTERS] for literal in _literals_of(cell))
+            if part.count:
+                name = cell.node.name or _SHORT_NAMES.get(cell.node.op, cell.node.op)
+                scores[name] += _score(cell.node) * len(part.own_cells)
+
+    named = _with_gelu_named(scores, literals)
+    telling = [name for name in named if named[name] >= 1]
+    best = set(sorted(telling, key=lambda name: -named[name])[:_MAX_NAMED]) or set(named)
+    return [name for name in named if name in best], len(telling) > _MAX_NAMED
+
+
+def _score(node: Node) -> float:
+    if style.is_heavy(node):
+        return 1000
+    if style.is_quiet(node):
+        return 0.001
+    return 1 if style.is_plain(node) else 3
+
+
+def _literals_of(cell: Cell) -> Iterator[str]:
+    yield from (operand for operand in cell.node.operands if isinstance(operand, str))
+    for wire in cell.wires if cell.count else ():
+        if wire.cell.is_literal:  # In HLO it is a constant, or a broadcast of one.
+            constant = wire.cell.wires[0].cell if wire.cell.wires else wire.cell
+            yield from (value for _, value in constant.node.attributes)
+
+
+def _with_gelu_named(scores: dict[str, float], literals: set[str]) -> dict[str, float]:
+    for op, constant in _GELU.items():
+        if op in scores and constant in literals:
+            return {"gelu" if name == op else name: score for name, score in scores.items() if name not in _IN_GELU}
+    return scores
 
 
 @once

@@ -1,92 +1,101 @@
-"""The parameters that each layer reads."""
+"""Which of the parameters in the tree of layers a box shows: those that its layers own, and those that it reads."""
 
 from __future__ import annotations
 
-import functools
-import re
 from collections import defaultdict
 from collections.abc import Collection
 
 from jaxloupe.core import traits
 from jaxloupe.core.cells import Cell, Cells
-from jaxloupe.core.origin import ModuleRef, Path
+from jaxloupe.core.layers.layer import LayerParameter
+from jaxloupe.core.layers.tree import layers_of
+from jaxloupe.core.paths import Path, key_of
 from jaxloupe.draw.folding.box import Box
 
-_KEY = re.compile(r"""[^.\[\]'"]+""")
-_STEP = re.compile(r"[.\[]")
-_HANDING_ON = traits.REARRANGING - {"tuple"} | traits.MARKERS | {"squeeze"}
+_PASSING_ON = traits.REARRANGING - {"tuple"} | traits.MARKERS | {"squeeze"}
 
 
 class ParameterReads:
-    def __init__(self, cells: Cells) -> None:
-        self._sources: dict[Cell, Cell] = {}
-        """The argument that a cell is, or is a cast, a slice or a loop's view of."""
-        self._read_by: defaultdict[Cell, set[Cell]] = defaultdict(set)
-        self._of_module: defaultdict[str, set[Cell]] = defaultdict(set)
-        self._layers: defaultdict[Cell, set[str]] = defaultdict(set)
-        self._models: dict[Cell, tuple[str, ...]] = {}
-        """Linen names the layers of two models of one class alike. The start of an argument's name tells them apart."""
-        self._is_compiled = cells.has_fusions
-        for cell in cells.all:
-            if cell.node.kind == "input" and cell.caller is None:
-                if "size" in cell.node.params:
-                    self._sources[cell] = cell
-                continue
-            sources = [self._sources[wire.cell] for wire in cell.wires if wire.cell in self._sources]
-            if len(sources) == len(cell.wires) == 1 and (cell.node.kind == "input" or cell.node.op in _HANDING_ON):
-                self._sources[cell] = sources[0]
-            elif sources and cell.count and not cell.origin.backward:
-                self._note(cell, sources)
-        self.all = {source for sources in self._read_by.values() for source in sources}
-        for cell in cells.inputs:  # The layer may get a masked or normalized copy, which was made outside it.
-            if cell.node.params.get("is_parameter") and cell.users:
-                for step in _STEP.finditer(cell.node.name):
-                    if (path := cell.node.name[: step.start()]) in self._of_module:
-                        self._of_module[path].add(cell)
+    """Knows each parameter by the cell of its argument. Those that the function closes over are left out."""
 
-    def _note(self, reader: Cell, sources: list[Cell]) -> None:
-        modules = reader.origin.modules
-        for source in sources if modules else ():
-            model = () if source.node.params["is_parameter"] else _linen_model(source, modules)
-            if model is not None:
-                self._models[source] = model
-                self._read_by[reader].add(source)
-                self._layers[source].add(modules[-1].path)
-                for ref in modules:
-                    self._of_module[ref.path].add(source)
+    def __init__(self, cells: Cells) -> None:
+        layers = layers_of(cells)
+        self._is_compiled = cells.has_fusions
+        self.sizes: dict[Cell, int] = {}
+        self._models: dict[Cell, Path] = {}
+        for parameter in layers.parameters:
+            if parameter.argument is not None:
+                self.sizes[parameter.argument] = parameter.size
+                self._models[parameter.argument] = _model_of(parameter, parameter.argument)
+
+        self.read_by = _forward_reads(cells, self.sizes)
+        self._readers: defaultdict[Cell, set[Path]] = defaultdict(set)
+        self._in_layer: defaultdict[Path, set[Cell]] = defaultdict(set)
+        for cell, parameters in self.read_by.items():
+            paths = [module.layer_path for module in cell.origin.modules]
+            for path in paths:
+                self._in_layer[path].update(parameters)
+            for argument in parameters:
+                self._readers[argument].add(paths[-1])
+        # A layer may read only a masked or normalized copy of a parameter that it owns.
+        for layer in layers.root.walk():
+            for inner in layer.walk():
+                self._in_layer[layer.path].update(filter(None, (parameter.argument for parameter in inner.parameters)))
+
+    def is_read(self, argument: Cell) -> bool:
+        """Returns whether an input is a parameter that some layer reads."""
+        return argument in self._readers
 
     def of(self, box: Box) -> Collection[Cell]:
-        """A module's are its own wherever XLA has moved the work on them."""
-        if box.backward or not self.all:
+        """Returns a forward box's parameters. A module has those of its layers, wherever XLA has moved their work."""
+        if box.backward or not self.sizes:
             return ()
         read = self._read_in(box)
         if not box.paths or not (read or self._is_compiled):
             return read
-        found = {source for path in box.paths for source in self._of_module.get(path, ())}
-        models = {self._models.get(source, ()) for source in read or found}
-        return {own for own in found if self._models.get(own, ()) in models} if read or len(models) == 1 else ()
-
-    def _read_in(self, box: Box) -> set[Cell]:
-        return {source for cell in filter(self._read_by.__contains__, box.cells()) for source in self._read_by[cell]}
+        in_layers = set().union(*(self._in_layer.get(path, ()) for path in box.paths))
+        # Linen names the layers of two models of one class alike. What the box reads tells which model it is in.
+        models = {self._models[argument] for argument in read or in_layers}
+        if not read and len(models) > 1:
+            return ()
+        return {argument for argument in in_layers if self._models[argument] in models}
 
     def tied(self, box: Box) -> set[Cell]:
-        """Those that it reads and that are read by more than one layer."""
-        return {source for source in self._read_in(box) if len(self._layers[source]) > 1}
+        """Returns the parameters that a box reads and that more than one layer does."""
+        return {argument for argument in self._read_in(box) if len(self._readers[argument]) > 1}
 
     def count(self, box: Box) -> int:
-        return sum(source.node.params["size"] for source in self.of(box))
+        return sum(self.sizes[argument] for argument in self.of(box))
+
+    def _read_in(self, box: Box) -> set[Cell]:
+        read: set[Cell] = set()
+        for cell in filter(self.read_by.__contains__, box.cells()):
+            read.update(self.read_by[cell])
+        return read
 
 
-def _linen_model(argument: Cell, modules: list[ModuleRef]) -> tuple[str, ...] | None:
-    """Linen tells a weight's name, and its argument ends in that. This is what comes before."""
-    keys = _KEY.findall(argument.node.name)
-    for module in modules:
-        names = (_keys_of(path) for path in module.seen.weights)
-        if found := max((len(own) for own in names if keys[-len(own) :] == own), default=0):
-            return tuple(keys[:-found])
-    return None
+def _forward_reads(cells: Cells, parameters: Collection[Cell]) -> dict[Cell, list[Cell]]:
+    """Returns the parameters that each forward operation in a layer reads, through casts, slices and loops."""
+    parameter_behind = {argument: argument for argument in parameters}
+    reads = {}
+    for cell in cells.all if parameters else ():
+        sources = [parameter_behind[wire.cell] for wire in cell.wires if wire.cell in parameter_behind]
+        if not sources:
+            continue
+        if len(cell.wires) == 1 and (cell.node.kind == "input" or cell.node.op in _PASSING_ON):
+            parameter_behind[cell] = sources[0]
+        elif cell.count and not cell.origin.backward and cell.origin.innermost_module:
+            reads[cell] = sources
+    return reads
 
 
-@functools.lru_cache(maxsize=4096)
-def _keys_of(path: Path) -> list[str]:
-    return _KEY.findall("".join(path))
+def _model_of(parameter: LayerParameter, argument: Cell) -> Path:
+    """Returns the start of an argument's path, before the steps that it shares with the parameter's."""
+    assert argument.node.argument is not None
+    path = argument.node.argument.anchor
+    shared = 0
+    for ours, theirs in zip(reversed(path), reversed(parameter.path), strict=False):
+        if key_of(ours) != key_of(theirs):
+            break
+        shared += 1
+    return path[: len(path) - shared]

@@ -9,13 +9,14 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from jaxloupe.core.cells import Cell
 from jaxloupe.core.grouping import grouped
 from jaxloupe.core.order import in_order, reached, strong_components, users_in
+from jaxloupe.core.paths import Path
+from jaxloupe.core.siblings import fold_siblings, pattern_of
 from jaxloupe.draw.folding.likeness import Form, Likeness
-from jaxloupe.draw.folding.names import without_numbers
 
 MANY = 8
 """From this many on, things share a box even if their names or sizes differ."""
 
-_SUBSTANTIAL = 10
+_MIN_OPERATIONS_OF_A_PAIR = 10
 _PERIODS_TRIED = 16
 
 
@@ -24,101 +25,125 @@ class Instance:
     """One call, one stay in a scope, or one operation."""
 
     key: Hashable
-    """Only those with one key can be repeats of each other."""
+    """Only instances with equal keys can be repeats of each other."""
     cells: list[Cell]
-    """With their bodies, in the program's order."""
+    """Its cells with those of their bodies, in the program's order."""
     is_operation: bool = False
     may_vary: bool = False
     """Whether it joins others of its structure even if they are few, and their types or literals differ."""
     form: Form = dataclasses.field(init=False)
-    """Only of those that share their key."""
+    """Set only if another instance has the same key."""
 
 
 Family = list[Instance]
+"""The instances that one box stands for."""
 
 
-def alike_names(names: Sequence[str], least: int = 3) -> list[list[str]]:
-    """Sets of names to show as one: `least` or more that differ only in numbers, or all if there are many."""
-    families = list(grouped(names, without_numbers).values())
-    if len(families) >= MANY:
-        return [list(names)]
-    return [part for family in families for part in ([family] if len(family) >= least else [[n] for n in family])]
+def paths_to_merge(paths: Sequence[Path], at_least: int) -> list[list[Path]]:
+    """Returns the sets of paths to show as one: numbered siblings, or all paths if there are many different names."""
+    if len(paths) == 1 or len(set(map(pattern_of, paths))) >= MANY:
+        return [list(paths)]
+    return fold_siblings(paths, lambda path: path, at_least=at_least)
 
 
 def families_of(instances: list[Instance], likeness: Likeness) -> list[Family]:
-    """The members of a family have one structure, and families that feed each other take turns, as in a loop."""
-    instances = sorted(instances, key=lambda instance: instance.cells[-1].index)
-    families = [
-        family for same in grouped(instances, lambda one: one.key).values() for family in _alike(same, likeness)
-    ]
+    """Groups instances into families of one structure. Families that feed each other must take turns, as in a loop."""
+    instances = sorted(instances, key=_end)
+    families: list[Family] = []
+    for same_key in grouped(instances, lambda instance: instance.key).values():
+        families += _by_form(same_key, likeness)
     if len(families) == len(instances):
         return families
-    owner = {cell: instance for instance in instances for cell in instance.cells}
-    used = {
-        one: {owner[wire.cell] for cell in one.cells for wire in cell.wires if wire.cell in owner} - {one}
-        for one in instances
-    }
-    number = {instance: i for i, family in enumerate(families) for instance in family}
-    between = {i: {number[other] for one in family for other in used[one]} for i, family in enumerate(families)}
-    found: list[Family] = []
-    for component in strong_components(between):
-        members = sorted((one for i in component for one in families[i]), key=lambda one: one.cells[-1].index)
-        for loop in [[members]] if len(component) == 1 else _loops(members, used, number):
-            found += loop if _is_worth_merging(loop) else [[one] for family in loop for one in family]
-    return sorted(found, key=lambda family: family[0].cells[-1].index)
+
+    uses = _dependencies(instances)
+    family_of = {instance: number for number, family in enumerate(families) for instance in family}
+    family_uses: dict[int, set[int]] = {number: set() for number in range(len(families))}
+    for instance, used in uses.items():
+        family_uses[family_of[instance]].update(family_of[other] for other in used)
+
+    result: list[Family] = []
+    for component in strong_components(family_uses):
+        members = sorted((instance for number in component for instance in families[number]), key=_end)
+        loops = [[members]] if len(component) == 1 else _loops(members, uses, family_of)
+        for loop in loops:
+            if _is_worth_merging(loop):
+                result += loop
+            else:
+                result += ([instance] for family in loop for instance in family)
+    return sorted(result, key=lambda family: _end(family[0]))
 
 
-def _alike(instances: list[Instance], likeness: Likeness) -> Iterable[Family]:
+def _end(instance: Instance) -> int:
+    return instance.cells[-1].index
+
+
+def _dependencies(instances: list[Instance]) -> dict[Instance, set[Instance]]:
+    """Returns the other instances that each one uses."""
+    instance_of = {cell: instance for instance in instances for cell in instance.cells}
+    uses = {}
+    for instance in instances:
+        used = {instance_of[wire.cell] for cell in instance.cells for wire in cell.wires if wire.cell in instance_of}
+        uses[instance] = used - {instance}
+    return uses
+
+
+def _by_form(instances: list[Instance], likeness: Likeness) -> Iterable[Family]:
     if len(instances) == 1:
         return [instances]
     for instance in instances:
         instance.form = likeness.form(instance.cells)
-    equal = grouped(instances, lambda one: (one.form.structure, one.form.details))
+    equal = grouped(instances, lambda instance: (instance.form.structure, instance.form.details))
     if len(equal) < MANY and not instances[0].may_vary:
         return equal.values()
-    return grouped(instances, lambda one: one.form.structure).values()
+    return grouped(instances, lambda instance: instance.form.structure).values()
 
 
 def _is_worth_merging(loop: list[Family]) -> bool:
     """Twice is a repeat only for something big: `f(g(f(x)))` reads better spelled out."""
-    times = len(loop[0])
-    return times > 2 or (times == 2 and sum(cell.count for own in loop for cell in own[0].cells) >= _SUBSTANTIAL)
+    trips = len(loop[0])
+    if trips != 2:
+        return trips > 2
+    return sum(cell.count for family in loop for cell in family[0].cells) >= _MIN_OPERATIONS_OF_A_PAIR
 
 
 def _loops(
-    members: list[Instance], used: dict[Instance, set[Instance]], number: dict[Instance, int]
+    members: list[Instance], uses: dict[Instance, set[Instance]], family_of: dict[Instance, int]
 ) -> Iterator[list[Family]]:
-    """Parts families that feed each other into sets of equally large ones."""
-    places = {instance: place for place, instance in enumerate(members)}
-    inside = {one: [other for other in used[one] if other in places] for one in members}
-    strands = [
-        in_order({one: inside[one] for one in sorted(strand, key=places.__getitem__)})
-        for strand in reached(members, inside, users_in(inside))
-    ]
-    for kinds, parallel in grouped(strands, lambda strand: tuple(number[one] for one in strand)).items():
-        for start, period, end in _periods(kinds):
-            phases = range(start, start + period)
-            yield [[one for strand in parallel for one in strand[phase:end:period]] for phase in phases]
+    """Splits families that feed each other into loops. A loop has a family for each step, with a member per trip."""
+    positions = {instance: position for position, instance in enumerate(members)}
+    inner_uses = {instance: [other for other in uses[instance] if other in positions] for instance in members}
+    chains = []
+    for connected in reached(members, inner_uses, users_in(inner_uses)):
+        connected.sort(key=positions.__getitem__)
+        chains.append(in_order({instance: inner_uses[instance] for instance in connected}))
+    # Independent chains that go through the same families are instances of the same loops.
+    for sequence, parallel in grouped(chains, lambda chain: tuple(map(family_of.__getitem__, chain))).items():
+        for start, period, end in _periods(sequence):
+            loop = []
+            for phase in range(start, start + period):
+                loop.append([instance for chain in parallel for instance in chain[phase:end:period]])
+            yield loop
 
 
-def _periods(kinds: Sequence[int]) -> Iterator[tuple[int, int, int]]:
-    """Cuts a sequence into stretches that repeat: the start, period and end of each."""
-    places = grouped(range(len(kinds)), kinds.__getitem__)
+def _periods(sequence: Sequence[int]) -> Iterator[tuple[int, int, int]]:
+    """Cuts a sequence into stretches that repeat, and yields the start, period and end of each."""
+    positions = grouped(range(len(sequence)), sequence.__getitem__)
 
-    def longest(start: int) -> tuple[int, int]:
-        same, best = places[kinds[start]], (1, 1)
-        after = bisect.bisect(same, start)
-        for period in (place - start for place in same[after : after + _PERIODS_TRIED]):
-            end = start + period
-            while end < len(kinds) and kinds[end] == kinds[end - period]:
+    def longest_from(start: int) -> tuple[int, int]:
+        best_period, best_length = 1, 1
+        recurrences = positions[sequence[start]]
+        first_later = bisect.bisect(recurrences, start)
+        for recurrence in recurrences[first_later : first_later + _PERIODS_TRIED]:
+            period, end = recurrence - start, recurrence
+            while end < len(sequence) and sequence[end] == sequence[end - period]:
                 end += 1
             length = (end - start) // period * period
-            if length > max(period, best[1]):
-                best = period, length
-        return best
+            if length > max(period, best_length):
+                best_period, best_length = period, length
+        return best_period, best_length
 
     start = 0
-    while start < len(kinds):
-        period, length = longest(start)
+    while start < len(sequence):
+        period, length = longest_from(start)
         yield start, period, start + length
         start += length

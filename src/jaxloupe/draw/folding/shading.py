@@ -18,7 +18,17 @@ from jaxloupe.draw import style
 from jaxloupe.draw.folding.box import Box
 from jaxloupe.draw.style import Paint
 
-_FAMILIES: list[str | tuple[str, ...]] = ["f32", "bf16", "f16", "f64", ("i", "s", "u"), ("bool", "pred"), "c", "f"]
+# The start of each dtype's name, in the order of `style.CATEGORIES`.
+_PREFIXES: list[str | tuple[str, ...]] = [
+    "f32",
+    "bf16",
+    "f16",
+    "f64",
+    ("i", "s", "u"),
+    ("bool", "pred"),
+    "c",
+    "f",
+]
 _REPLICATED, _UNKNOWN = "replicated", "not stated"
 
 
@@ -31,11 +41,11 @@ class Shading(Protocol):
     def legend(self, boxes: Sequence[Box]) -> Legend: ...
 
     def note(self, box: Box) -> str:
-        """The same in words, for the box's label."""
+        """Returns in words what a box's colour says, for its label."""
 
 
 class ByDtype:
-    """A dtype has one colour in every picture."""
+    """Colours a box by its commonest dtype. A dtype has one colour in every picture."""
 
     def legend(self, boxes: Sequence[Box]) -> Legend:
         main = {box: next(iter(_dtypes(box)), "none") for box in boxes}
@@ -48,61 +58,70 @@ class ByDtype:
 
 
 def _dtypes(box: Box) -> list[str]:
-    """The commonest first."""
-    counts = Counter(own.dtype or own.text for cell in box.cells() for own in cell.node.types)
+    """Returns the dtypes of a box's results, the commonest first."""
+    counts = Counter(array.dtype or array.text for cell in box.cells() for array in cell.node.types)
     return [dtype for dtype, _ in counts.most_common()]
 
 
 def _dtype_paint(dtype: str) -> Paint:
-    found = (paint for prefix, paint in zip(_FAMILIES, style.CATEGORIES, strict=True) if dtype.startswith(prefix))
-    return next(found, style.QUIET)
+    for prefix, paint in zip(_PREFIXES, style.CATEGORIES, strict=True):
+        if dtype.startswith(prefix):
+            return paint
+    return style.QUIET
 
 
 class BySharding:
-    """A box has the colour of its largest array."""
+    """Colours a box by the sharding of its largest array."""
 
     def legend(self, boxes: Sequence[Box]) -> Legend:
         main = {box: next(iter(_shardings(box)), _UNKNOWN) for box in boxes}
         splits = sorted(set(main.values()) - {_UNKNOWN, _REPLICATED})
         paints = dict(zip(splits, itertools.cycle(style.SPLIT)))
-        paints |= {_REPLICATED: style.REPLICATED} | ({_UNKNOWN: style.PLAIN} if _UNKNOWN in main.values() else {})
+        paints[_REPLICATED] = style.REPLICATED
+        if _UNKNOWN in main.values():
+            paints[_UNKNOWN] = style.PLAIN
         return Legend({box: paints[name] for box, name in main.items()}, list(paints.items()))
 
     def note(self, box: Box) -> str:
-        found = _shardings(box)
-        return " · ".join(found[:3]) if len(found) > 1 else ""
+        shardings = _shardings(box)
+        return " · ".join(shardings[:3]) if len(shardings) > 1 else ""
 
 
 @once
 def _shardings(box: Box) -> list[str]:
-    """That of the largest array first. Scalars count only if there is nothing else."""
+    """Returns a box's shardings, that of the largest array first. Scalars count only if there is nothing else."""
     sizes: dict[str, int] = {}
     for cell in box.cells():
-        for own in cell.node.types:
-            name = _sharding(own, cell)
-            sizes[name] = max(sizes.get(name, 0), own.size)
+        for array in cell.node.types:
+            name = _sharding(array, cell)
+            sizes[name] = max(sizes.get(name, 0), array.size)
     names = sorted(sizes, key=lambda name: (-sizes[name], name == _REPLICATED, name))
     return [name for name in names if sizes[name] > 1] or names
 
 
-def _sharding(own: ArrayType, cell: Cell) -> str:
-    if own.split_axes:
-        return f"split over {', '.join(own.split_axes)}"
+def _sharding(array: ArrayType, cell: Cell) -> str:
+    if array.split_axes:
+        return f"split over {', '.join(array.split_axes)}"
     if any(caller.node.params.get("check_vma") is False for caller in callers_of(cell)):
         return _UNKNOWN
     in_hlo = dict(cell.node.attributes).get("sharding", "")
-    if own.mesh_axes or in_hlo == "{replicated}":
+    if array.mesh_axes or in_hlo == "{replicated}":
         return _REPLICATED
     return "split" if in_hlo.startswith("{devices=") else _UNKNOWN
 
 
 def shaded(amounts: Mapping[Box, float], shades: Sequence[tuple[float, Paint]]) -> dict[Box, Paint]:
-    """Each shade starts at its floor, and the lowest comes first."""
-    return {b: next((paint for floor, paint in shades[::-1] if n >= floor), style.PLAIN) for b, n in amounts.items()}
+    """Returns each box's paint. `shades` are pairs of the least amount and its paint, in rising order."""
+    paints = dict.fromkeys(amounts, style.PLAIN)
+    for floor, paint in shades:
+        paints.update((box, paint) for box, amount in amounts.items() if amount >= floor)
+    return paints
 
 
 @dataclasses.dataclass(frozen=True)
 class ByAmount:
+    """Shades a box by the total of its cells' figures."""
+
     figures: Figures
     is_noted: bool = True
 
@@ -115,8 +134,11 @@ class ByAmount:
         # Each shade starts at a third of the next: amounts span orders of magnitude.
         starts = {float(f"{largest / 3**power:.1g}") for power in range(1, len(style.RAMP))}
         smallest = min((total for total in totals.values() if total), default=1)
-        least = 10 ** math.floor(math.log10(smallest)) if self.figures.text else 1
-        floors = sorted({max(least, start if self.figures.text else int(start)) for start in starts} | {least})
+        if self.figures.text:
+            least = 10 ** math.floor(math.log10(smallest))
+        else:  # A count has whole numbers from 1 on.
+            least, starts = 1, {int(start) for start in starts}
+        floors = sorted({max(least, start) for start in starts} | {least})
         shades = list(zip(floors, style.RAMP[-len(floors) :], strict=True))
         entries = [(f"≥ {(self.figures.text or count_text)(floor)}", paint) for floor, paint in shades]
         return Legend(shaded(totals, shades), [(f"{self.figures.unit}: 0", style.PLAIN), *entries])

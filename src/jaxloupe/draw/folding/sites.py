@@ -1,4 +1,4 @@
-"""Cells that share an origin, and how they part at each step of it."""
+"""Cells that share an origin, and how they split at each step of it."""
 
 from __future__ import annotations
 
@@ -17,26 +17,29 @@ _MAX_STEPS = 48
 
 @dataclasses.dataclass(slots=True, eq=False)
 class Site:
+    """The cells of one body that have the same calls, modules and scopes."""
+
     steps: tuple[Frame | ModuleRef, ...]
-    """From the start of the body that it is in."""
+    """The calls and modules from the start of the body."""
     scopes: tuple[tuple[int, str], ...]
-    """Each scope's name, after the least number of steps that can come before it."""
+    """For each scope, the least number of steps that can come before it, and its name."""
     backward: bool
     cells: list[Cell]
 
     def line_at(self, depth: int) -> Frame | None:
-        """The line that it is at in the function reached by `depth` steps."""
+        """Returns the line that it is at in the function reached by `depth` steps."""
         step = self.steps[depth - 1] if depth else None
         return step if type(step) is Frame else None
 
     def next_call(self, depth: int) -> Hashable:
-        """Equal for sites that go on from one line into one function, or into modules of one class."""
+        """Returns a key that is equal for sites that go from one line into one function or class of module."""
         if depth == len(self.steps):
             return self.line_at(depth), None
         step = self.steps[depth]
         return self.line_at(depth), (step.file, step.function) if isinstance(step, Frame) else step.class_name
 
     def next_scope(self, depth: int, entered: int) -> str | None:
+        """Returns the scope after the `entered` outer ones, if it may have been opened by `depth`."""
         if entered < len(self.scopes) and self.scopes[entered][0] <= depth:
             return self.scopes[entered][1]
         return None
@@ -52,22 +55,23 @@ def sites_of(cells: Iterable[Cell]) -> list[Site]:
         if key not in by_origin:
             site = _site(*key)
             # Anchors are left out: two references to one module can go by different arrays.
-            steps = tuple(step if isinstance(step, Frame) else step.path for step in site.steps)
+            steps = tuple(step if isinstance(step, Frame) else step.layer_path for step in site.steps)
             by_origin[key] = sites.setdefault((steps, site.scopes, site.backward), site)
         by_origin[key].cells.append(cell)
     return list(sites.values())
 
 
 def _site(origin: Origin, caller: Origin) -> Site:
-    # What the caller has said already is left out. Scopes are matched apart, as their place is a guess.
-    said = {is_scope: group[::-1] for is_scope, group in grouped(caller.steps, lambda s: type(s) is Scope).items()}
+    """Returns an empty site for the steps of an origin that come after those of its body's caller."""
+    # Scopes are matched apart from the other steps, since their place among those is a guess.
+    unmatched = grouped(reversed(caller.steps), lambda step: type(step) is Scope)
     steps: list[Frame | ModuleRef] = []
     scopes: list[tuple[int, str]] = []
     for step in origin.steps:
-        outer = said.get(type(step) is Scope)
-        if outer and outer.pop() == step:
+        is_scope = type(step) is Scope
+        if unmatched.get(is_scope) and unmatched[is_scope].pop() == step:
             continue
-        said.pop(type(step) is Scope, None)
+        unmatched.pop(is_scope, None)
         if is_noise(step):
             continue
         if isinstance(step, Scope):
@@ -78,53 +82,74 @@ def _site(origin: Origin, caller: Origin) -> Site:
 
 
 def by_pass(sites: list[Site], depth: int) -> list[list[Site]]:
-    """Parts a function into its forward and backward passes, unless it is the one that takes the gradient."""
+    """Splits a function into its forward and backward passes, unless it is the one that takes the gradient."""
     passes = grouped(sites, lambda site: site.backward)
-    if len(passes) == 1:
+    if len(passes) == 1 or _uses_gradient(passes[False], passes[True], depth):
         return [sites]
-    start = min(site.cells[0].index for site in passes[True])
-    differentiated = {site.next_call(depth) for site in passes[True]}
-    others = (site for site in passes[False] if site.next_call(depth) not in differentiated)
+    return list(passes.values())
+
+
+def _uses_gradient(forward: list[Site], backward: list[Site], depth: int) -> bool:
+    """Returns whether code that is not differentiated, such as an optimizer, depends on the backward pass."""
+    backward_start = min(site.cells[0].index for site in backward)
+    differentiated = {site.next_call(depth) for site in backward}
     # XLA can make a forward kernel use a backward one, but that is still inside the differentiation.
-    inside = min(site.cells[0].origin.passes.count("jvp") for site in passes[True]) or math.inf
-    outside = (cell for site in others for cell in site.cells if cell.origin.passes.count("jvp") < inside)
-    uses_gradient = any(_last_backward(cell) >= start for cell in outside)
-    return [sites] if uses_gradient else list(passes.values())
+    jvp_depth = min(site.cells[0].origin.passes.count("jvp") for site in backward) or math.inf
+    for site in forward:
+        if site.next_call(depth) not in differentiated:
+            for cell in site.cells:
+                if cell.origin.passes.count("jvp") < jvp_depth and _last_backward(cell) >= backward_start:
+                    return True
+    return False
 
 
 def _last_backward(cell: Cell) -> int:
-    """A plain call has no wires of its own."""
-    inside = cell.bodies[0] if cell.is_wired_through else ()
+    inside = cell.bodies[0] if cell.is_wired_through else ()  # A plain call has no wires of its own.
     return max([cell.last_backward, *map(_last_backward, inside)])
 
 
 def calls_in(sites: list[Site], depth: int, label: Callable[[Cell], Hashable]) -> list[list[Site]]:
-    """Parts what one line calls at step `depth` into its calls. It stays one where their number is not clear."""
-    alike = grouped(sorted((cell for site in sites for cell in site.cells), key=lambda cell: cell.index), label)
-    times = _times([len(cells) for cells in alike.values()])
-    line = sites[0].line_at(depth)
-    if times == 1 or line is None or not is_in_loop(line):
+    """Splits what one line calls at step `depth` into its calls. It stays one call where their number is not clear."""
+    cells = sorted((cell for site in sites for cell in site.cells), key=lambda cell: cell.index)
+    by_label = list(grouped(cells, label).values())
+    call_count = _call_count([len(same) for same in by_label])
+    if call_count == 1 or not _is_called_in_loop(sites, depth):
         return [sites]
-    own_lines = {next((step for step in site.steps[depth:] if isinstance(step, Frame)), None) for site in sites}
-    if all(own is None or is_in_loop(own) for own in own_lines):
-        return [sites]
-    regular = (cells for cells in alike.values() if len(cells) % times == 0)
-    call_of = {cell: i * times // len(cells) for cells in regular for i, cell in enumerate(cells)}
-    for cell in sorted((c for cells in alike.values() for c in cells if c not in call_of), key=lambda c: c.index):
-        near = (*cell.users, *(wire.cell for wire in cell.wires))
-        call_of[cell] = next((call_of[other] for other in near if other in call_of), 0)
-    calls: list[list[Site]] = [[] for _ in range(times)]
+
+    call_of: dict[Cell, int] = {}
+    for same in by_label:
+        if len(same) % call_count == 0:
+            call_of.update((cell, position * call_count // len(same)) for position, cell in enumerate(same))
+    for cell in cells:
+        if cell not in call_of:  # An operation that some calls lack goes with a neighbour.
+            neighbours = (*cell.users, *(wire.cell for wire in cell.wires))
+            call_of[cell] = next((call_of[other] for other in neighbours if other in call_of), 0)
+
+    calls: list[list[Site]] = [[] for _ in range(call_count)]
     for site in sites:
-        for number, cells in grouped(site.cells, call_of.__getitem__).items():
-            calls[number].append(Site(site.steps, site.scopes, site.backward, cells))
+        for number, cells_of_call in grouped(site.cells, call_of.__getitem__).items():
+            calls[number].append(Site(site.steps, site.scopes, site.backward, cells_of_call))
     return calls
 
 
-def _times(counts: list[int]) -> int:
-    """How often some code ran, given how often each of its operations did."""
-    least, found = min(counts), math.gcd(*counts)
-    # The first trip of a backward loop lacks a few operations.
-    for near in (least + 1, least) if found < least and least >= 4 else ():
-        if all(-count % near <= -(-count // near) for count in counts) and any(count % near == 0 for count in counts):
-            return near
-    return found
+def _is_called_in_loop(sites: list[Site], depth: int) -> bool:
+    """Returns whether the source shows that the loop is around the call, and not inside the function."""
+    line = sites[0].line_at(depth)
+    if line is None or not is_in_loop(line):
+        return False
+    inner_lines = set()
+    for site in sites:
+        inner_lines.add(next((step for step in site.steps[depth:] if isinstance(step, Frame)), None))
+    return any(inner is not None and not is_in_loop(inner) for inner in inner_lines)
+
+
+def _call_count(counts: list[int]) -> int:
+    """Returns how often some code ran, given how often each of its operations did."""
+    least, divisor = min(counts), math.gcd(*counts)
+    if divisor < least and least >= 4:
+        # The first trip of a backward loop lacks a few operations, so a count may fall short by one trip's worth.
+        for trips in (least + 1, least):
+            shortfalls = [(-count % trips, math.ceil(count / trips)) for count in counts]
+            if all(missing <= per_trip for missing, per_trip in shortfalls) and min(shortfalls)[0] == 0:
+                return trips
+    return divisor

@@ -1,58 +1,69 @@
 """Sorting cells into nested boxes, by the calls, modules, scopes and bodies that they are in.
 
-Of a repeat only the first instance is sorted. Each of its cells brings along its twins, the same cell of the others.
+Only the first instance of a repeat is sorted. Each of its cells brings along its twins: the same cell in the other
+instances.
 """
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jaxloupe.core.cells import Cell, Cells, callers_of
 from jaxloupe.core.grouping import grouped
-from jaxloupe.core.origin import Frame, ModuleRef, Scope
+from jaxloupe.core.origin import Frame, ModuleRef
+from jaxloupe.core.paths import Path
 from jaxloupe.draw.folding.arrays import array_boxes
 from jaxloupe.draw.folding.box import Box, Rank, at_most, with_ancestors
-from jaxloupe.draw.folding.callers import caller_box, has_users_code, merged
+from jaxloupe.draw.folding.callers import caller_box, has_users_code, merged_with_only_child
 from jaxloupe.draw.folding.likeness import Likeness
 from jaxloupe.draw.folding.lines import bookkeeping_boxes, line_boxes, step_of
-from jaxloupe.draw.folding.names import function_name, merged_path, package_of
+from jaxloupe.draw.folding.names import function_title, merged_name, package_of
 from jaxloupe.draw.folding.parameters import ParameterReads
-from jaxloupe.draw.folding.repeats import Family, Instance, alike_names, families_of
+from jaxloupe.draw.folding.repeats import Family, Instance, families_of, paths_to_merge
 from jaxloupe.draw.folding.sites import Site, by_pass, calls_in, sites_of
 from jaxloupe.draw.folding.tidy import tidy
 
 MAX_FANOUT = 24
+"""The most children that a box has."""
 
 # Keeps our recursion inside Python's limit however deep the user's went.
 _MAX_NESTING = 100
 
 
 class _Place(NamedTuple):
+    """How far the sorting has gone into the origins of some sites."""
+
     depth: int = 0
-    """The steps taken from the start of the body."""
+    """The number of steps taken from the start of the body."""
     scopes: int = 0
+    """The number of scopes entered."""
     repeat: int = 1
     is_uniform: bool = True
     nesting: int = 0
+    """The number of boxes around it."""
 
 
 _Part = tuple[Instance, Callable[[_Place], Box]]
-"""An instance, and what makes its box."""
+"""An instance, and the function that makes its box."""
 
 
-class Tree:
-    """`whole` merges nothing, so that each leaf is one cell. Parts that hold a cell of `apart` merge only
-    with each other."""
+class BoxTree:
+    """The boxes of one graph.
+
+    With `whole` nothing is merged, so that each leaf is one cell. Parts that hold a cell of `apart` merge only with
+    each other.
+    """
 
     def __init__(
         self, cells: Cells, fanout: int = MAX_FANOUT, *, whole: bool = False, apart: Collection[Cell] = ()
     ) -> None:
         self.cells = cells
-        self._fanout, self._whole = len(cells.all) if whole else fanout, whole
+        self._whole = whole
+        self._fanout = len(cells.all) if whole else fanout
         self._hosts = {} if whole else _hosts_of_constants(cells)
-        self._guests = grouped(reversed(self._hosts), self._hosts.__getitem__)
+        self._constants_of = grouped(reversed(self._hosts), self._hosts.__getitem__)
         self._likeness = Likeness(with_ancestors(apart, lambda cell: cell.caller), self._hosts)
         self._twins: dict[Cell, list[Cell]] = {}
 
@@ -71,69 +82,71 @@ class Tree:
         boxes = [part.children[0] if len(part.children) == 1 else part for part in parts if part.children]
         self.root = Box("program", cells.name, boxes)
         self.parents = {child: box for box in self.root.boxes() for child in box.children}
-        self.box_of = {cell: box for box in self.root.boxes() for cell in box.own}
+        self.box_of = {cell: box for box in self.root.boxes() for cell in box.own_cells}
         self.parameters = ParameterReads(cells)
         del self._likeness, self._twins
 
     def _arrays(self, cells: list[Cell]) -> list[Box]:
         if self._whole:
-            return [Box("leaf", cell.node.name, own=[cell]) for cell in cells]
+            return [Box("leaf", cell.node.name, own_cells=[cell]) for cell in cells]
         return array_boxes(cells, self._fanout)
 
     def _sites(self, cells: Iterable[Cell]) -> list[Site]:
         return sites_of(cell for cell in cells if cell not in self._hosts)
 
     def _twins_of(self, cell: Cell) -> list[Cell]:
-        """Itself first. Those of one instance of an outer repeat are together."""
+        """Returns a cell and then its twins. Those in one instance of an outer repeat are next to each other."""
         return self._twins.get(cell) or [cell]
 
     def _contents(self, sites: list[Site], place: _Place) -> list[Box]:
+        """Returns the children of the box that holds these sites."""
         place = place._replace(nesting=place.nesting + 1)
         makers = dict(self._parts(sites, place))
+        families = [[instance] for instance in makers] if self._whole else families_of(list(makers), self._likeness)
         calls, operations = [], []
-        for family in [[one] for one in makers] if self._whole else families_of(list(makers), self._likeness):
-            box = makers[family[0]](self._pair(family, place))
-            constants = self._constants(family[0].cells[-1], box) if family[0].is_operation else []
-            if family[0].is_operation and not box.is_part and not self._whole:
+        for family in families:
+            first = family[0]
+            box = makers[first](self._enter_repeat(family, place))
+            constants = self._constants(first.cells[-1], box) if first.is_operation else []
+            if first.is_operation and not box.is_part and not self._whole:
                 operations.append(step_of(box, constants) if constants else box)
             else:
                 calls.append(box)
                 operations += constants
-        boxes, calls_at = list(calls), grouped(calls, lambda call: (call.line, call.backward))
-        for key, group in grouped(operations, lambda box: (box.line, box.backward)).items():
-            found = line_boxes(group, key[0], calls_at.get(key, []))
-            unpacks = key[0] is None and any(box.own and box.own[0].node.op == "get-tuple-element" for box in group)
-            boxes += bookkeeping_boxes(found, calls) if unpacks and calls else found
-        return sorted(boxes, key=lambda box: box.first)
+        return sorted([*calls, *_gathered_by_line(operations, calls)], key=lambda box: box.first)
 
-    def _pair(self, family: Family, place: _Place) -> _Place:
-        """Makes the other members' cells twins of the first's."""
+    def _enter_repeat(self, family: Family, place: _Place) -> _Place:
+        """Makes the other members' cells twins of the first's, and returns the place inside that member."""
         if len(family) == 1:
             return place
         for same in zip(*(member.form.cells for member in family), strict=True):
-            by_outer = zip(*map(self._twins_of, same), strict=True)
-            self._twins[same[0]] = [cell for cells in by_outer for cell in cells]
+            by_outer_instance = zip(*map(self._twins_of, same), strict=True)
+            self._twins[same[0]] = [cell for cells in by_outer_instance for cell in cells]
         is_uniform = place.is_uniform and len({member.form.details for member in family}) == 1
         return place._replace(repeat=place.repeat * len(family), is_uniform=is_uniform)
 
     def _parts(self, sites: list[Site], place: _Place) -> Iterator[_Part]:
-        in_scope: dict[str, list[Site]] = {}
+        """Yields each operation, call and stay in a scope that is directly at this place."""
+        in_scope: dict[Path, list[Site]] = {}
         for group in grouped(sites, lambda site: site.next_call(place.depth)).values():
             is_direct = len(group[0].steps) == place.depth
-            # A scope was opened here if all of a call is in it, and further in otherwise.
-            for part in [[site] for site in group] if is_direct else [group]:
+            parts = [[site] for site in group] if is_direct else [group]
+            for part in parts:
+                # A scope was opened here if all of a call is in it, and further in otherwise.
                 scopes = {site.next_scope(place.depth, place.scopes) for site in part}
+                scope = scopes.pop() if len(scopes) == 1 else None
                 if place.nesting > _MAX_NESTING:
                     yield from self._operations(part, place)
-                elif len(scopes) == 1 and (scope := scopes.pop()) is not None:
-                    in_scope.setdefault(scope, []).extend(part)
+                elif scope is not None:
+                    in_scope.setdefault((scope,), []).extend(part)
                 elif is_direct:
                     yield from self._operations(part, place)
                 else:
                     yield from self._calls(part, place)
-        for names in alike_names(list(in_scope), least=2):
-            for part in (part for name in names for part in by_pass(in_scope[name], place.depth)):
-                yield self._instance(names[0], part), functools.partial(self._scope, part)
+        for names in paths_to_merge(list(in_scope), at_least=2):
+            for name in names:
+                for part in by_pass(in_scope[name], place.depth):
+                    yield self._instance(names[0], part), functools.partial(self._scope, part)
 
     def _instance(self, key: Hashable, sites: list[Site]) -> Instance:
         cells = self._likeness.with_bodies(cell for site in sites for cell in site.cells)
@@ -152,17 +165,18 @@ class Tree:
         depth = place.depth
         make = self._module if isinstance(sites[0].steps[depth], ModuleRef) else self._function
         for part in by_pass(sites, depth + 1):
-            by_path = grouped(part, lambda site: getattr(site.steps[depth], "path", ""))
-            for paths in alike_names(list(by_path), least=2):
+            by_path = grouped(part, lambda site: getattr(site.steps[depth], "layer_path", ()))  # A function has none.
+            for paths in paths_to_merge(list(by_path), at_least=2):
                 key = part[0].next_call(depth), part[0].backward, paths[0]
-                for call in (call for path in paths for call in calls_in(by_path[path], depth, self._likeness.label)):
-                    yield self._instance(key, call), functools.partial(make, call)
+                for path in paths:
+                    for call in calls_in(by_path[path], depth, self._likeness.label):
+                        yield self._instance(key, call), functools.partial(make, call)
 
     def _function(self, sites: list[Site], place: _Place) -> Box:
         step, line = sites[0].steps[place.depth], sites[0].line_at(place.depth)
         assert isinstance(step, Frame)
         children = self._contents(sites, place._replace(depth=place.depth + 1))
-        box = Box("function", function_name(step), children, repeat=place.repeat, line=line, rank=Rank.USER)
+        box = Box("function", function_title(step), children, repeat=place.repeat, line=line, rank=Rank.USER)
         box.is_uniform = place.is_uniform
         if not step.is_user:
             box.detail, box.is_library, box.rank = package_of(step.file), True, Rank.LIBRARY
@@ -170,67 +184,97 @@ class Tree:
             box.detail, box.rank = str(step), Rank.NONE
         elif step.function.endswith(".__call__"):
             box.rank = Rank.LIBRARY
-        return merged(box)
+        return merged_with_only_child(box)
 
     def _module(self, sites: list[Site], place: _Place) -> Box:
         step, line = sites[0].steps[place.depth], sites[0].line_at(place.depth)
         assert isinstance(step, ModuleRef)
-        paths = self._names(sites[0].cells[0], ModuleRef, "path", step.path)
+        paths = self._across_twins(sites[0].cells[0], "layer_path", step.layer_path)
         children = self._contents(sites, place._replace(depth=place.depth + 1))
-        is_library = all(child.is_library for child in children)
-        box = Box("module", merged_path(paths), children, [], step.class_name, place.repeat, line, is_library)
-        box.rank, box.is_uniform, box.paths = Rank.MODULE, place.is_uniform, paths
-        return merged(box)
+        box = Box(
+            "module",
+            merged_name(paths),
+            children,
+            detail=step.class_name,
+            repeat=place.repeat,
+            line=line,
+            is_library=all(child.is_library for child in children),
+            rank=Rank.MODULE,
+            is_uniform=place.is_uniform,
+            paths=paths,
+        )
+        return merged_with_only_child(box)
 
     def _scope(self, sites: list[Site], place: _Place) -> Box:
-        names = self._names(sites[0].cells[0], Scope, "name", sites[0].scopes[place.scopes][1])
+        names = self._across_twins(sites[0].cells[0], "name", sites[0].scopes[place.scopes][1])
         children = self._contents(sites, place._replace(scopes=place.scopes + 1))
         line = sites[0].line_at(place.depth)
-        box = Box("scope", merged_path(names), children, repeat=place.repeat, line=line, is_uniform=place.is_uniform)
+        title = merged_name((name,) for name in names)
+        box = Box("scope", title, children, repeat=place.repeat, line=line, is_uniform=place.is_uniform)
+        box.scope_names = names
         box.is_library = not (line.is_user if line else has_users_code(children))
         box.rank = Rank.LIBRARY if box.is_library else Rank.USER
         if "->" in box.title:  # The scope that JAX gives each einsum.
             box.title, box.is_builtin, box.rank = f"einsum {box.title}", True, Rank.LIBRARY
-        return merged(box)
+        return merged_with_only_child(box)
 
-    def _names(self, cell: Cell, kind: type, field: str, name: str) -> tuple[str, ...]:
-        """What the twins of a cell call the module or scope that it calls `name`."""
-        steps = enumerate(cell.origin.steps)
-        position = next(i for i, step in steps if type(step) is kind and getattr(step, field) == name)
+    def _across_twins(self, cell: Cell, field: str, value: object) -> tuple[Any, ...]:
+        """Finds the step of a cell's origin whose `field` is `value`, and returns that field for each of its twins."""
+        position = [getattr(step, field, None) for step in cell.origin.steps].index(value)
         return tuple(dict.fromkeys(getattr(twin.origin.steps[position], field) for twin in self._twins_of(cell)))
 
     def _operation(self, cell: Cell, line: Frame | None, place: _Place) -> Box:
-        """One operation and its twins, with their bodies."""
+        """Returns the box of one operation and its twins, with their bodies."""
         cells = self._twins_of(cell)
         if cell.bodies:
             inside = _Place(repeat=place.repeat, is_uniform=place.is_uniform, nesting=place.nesting)
             return caller_box(cells, [self._body(body, inside) for body in cell.bodies], line, place.is_uniform)
-        return Box("leaf", own=cells, repeat=len(cells), line=line, is_uniform=place.is_uniform)
+        return Box("leaf", own_cells=cells, repeat=len(cells), line=line, is_uniform=place.is_uniform)
 
     def _constants(self, cell: Cell, host: Box) -> list[Box]:
-        guests = [guest for twin in self._twins_of(cell) for guest in self._guests.get(twin, ())]
-        kinds = grouped(guests, lambda guest: (guest.node.op, guest.is_literal)).values()
-        boxes = [Box("leaf", own=own, line=host.line) for own in kinds]
+        constants = [constant for twin in self._twins_of(cell) for constant in self._constants_of.get(twin, ())]
+        by_kind = grouped(constants, lambda constant: (constant.node.op, constant.is_literal))
+        boxes = [Box("leaf", own_cells=cells, line=host.line) for cells in by_kind.values()]
         for box in boxes:
             box.first, box.backward = host.first - 1, host.backward
         return boxes
 
     def _body(self, cells: list[Cell], place: _Place) -> tuple[list[Box], list[Box]]:
-        kinds = grouped(cells, lambda cell: cell.node.kind == "input")
-        inputs = self._arrays([twin for cell in kinds.get(True, ()) for twin in self._twins_of(cell)])
-        work = self._contents(self._sites(kinds.get(False, ())), place)
-        if len(inputs) > (3 if has_users_code(work) else 1) and not self._whole:
+        """Returns the boxes of a body's inputs, and those of the rest of it."""
+        input_cells = [cell for cell in cells if cell.node.kind == "input"]
+        inputs = self._arrays([twin for cell in input_cells for twin in self._twins_of(cell)])
+        work = self._contents(self._sites(cell for cell in cells if cell.node.kind != "input"), place)
+        max_separate_inputs = 3 if has_users_code(work) else 1
+        if len(inputs) > max_separate_inputs and not self._whole:
             inputs = [Box("arrays", "inputs", at_most(self._fanout, inputs, "arrays"))]
         return inputs, work
 
 
+def _gathered_by_line(operations: list[Box], calls: list[Box]) -> list[Box]:
+    boxes = []
+    calls_at = grouped(calls, lambda call: (call.line, call.backward))
+    for (line, backward), group in grouped(operations, lambda box: (box.line, box.backward)).items():
+        on_line = line_boxes(group, line, calls_at.get((line, backward), []))
+        if line is None and calls and any(map(_unpacks_tuple, group)):
+            on_line = bookkeeping_boxes(on_line, calls)
+        boxes += on_line
+    return boxes
+
+
+def _unpacks_tuple(box: Box) -> bool:
+    return bool(box.own_cells) and box.own_cells[0].node.op == "get-tuple-element"
+
+
 def _hosts_of_constants(cells: Cells) -> dict[Cell, Cell]:
-    """A constant goes with an operation that uses it, so that one which repeats share makes none of them differ."""
+    """Returns for each constant the operation that it is drawn with.
+
+    Constants are left out when instances are compared, since one that they share would make the first differ.
+    """
     hosts: dict[Cell, Cell] = {}
     for cell in reversed(cells.all):
         if cell.is_literal or cell.node.kind == "constant":
             for user in cell.users:
-                host = next((own for own in (user, *callers_of(user)) if own.caller is cell.caller), None)
+                host = next((outer for outer in (user, *callers_of(user)) if outer.caller is cell.caller), None)
                 if host is not None and host.count:
                     hosts[cell] = hosts.get(host, host)
                     break
@@ -238,7 +282,7 @@ def _hosts_of_constants(cells: Cells) -> dict[Cell, Cell]:
 
 
 def _shared_start(sites: list[Site], name: str) -> tuple[Frame | ModuleRef, ...]:
-    """The steps down to the traced function, which the picture's title stands for."""
+    """Returns the steps down to the traced function, which the picture's title stands for."""
     depth = 0
     while len({site.next_call(depth) for site in sites}) == 1 and depth < len(sites[0].steps):
         step = sites[0].steps[depth]

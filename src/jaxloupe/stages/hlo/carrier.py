@@ -17,6 +17,7 @@ from jaxloupe._compat import jaxprs, stacks
 from jaxloupe.capture.frames import frame_at, is_hidden
 from jaxloupe.capture.origins import OriginReader
 from jaxloupe.core.origin import NOWHERE, Origin
+from jaxloupe.core.paths import Path
 from jaxloupe.stages.hlo.transposed import Maker, transposed_operands
 
 RawFrame = tuple[str, int, str]
@@ -35,20 +36,27 @@ class OriginCarrier:
         self._marked: dict[RawFrame, Origin] = {}
         self._transposed: dict[RawFrame, tuple[Maker, ...]] = {}
         self._inside: dict[Origin, set[Origin]] = {}
+        """For each equation with bodies, the origins of all equations in them."""
+        self.variable_ids: dict[Path, int] = {}
+        """For each argument of the marked Jaxpr, the id of its variable."""
 
     def marked(self, jaxpr: jaxprs.AnyJaxpr) -> jaxprs.AnyJaxpr:
-        """A copy with marks in place of stacks and tags."""
+        """Returns a copy of a Jaxpr with marks in place of its stacks and tags."""
+        for var in jaxprs.opened(jaxpr).invars:
+            anchor = self._reader.anchor(var)
+            if isinstance(anchor, tuple):
+                self.variable_ids[anchor] = id(var)
         bodies = [body.jaxpr for body in jaxprs.nested(jaxpr)]
         origins: dict[int, Origin] = {}
         contents: dict[Jaxpr, set[Origin]] = {}
-        for body in bodies:
-            found = contents[body] = set()
+        for body in bodies:  # Inner bodies come first, and the main one is last.
+            contents[body] = set()
             for eqn in body.eqns:
                 origin = origins[id(eqn)] = self._reader.of(eqn, body is not bodies[-1])
-                found.add(origin)
+                contents[body].add(origin)
                 for inner in jaxprs.sub_jaxprs(eqn.primitive.name, eqn.params, len(eqn.invars)):
                     self._inside.setdefault(origin, set()).update(contents[inner.jaxpr])
-                    found |= contents[inner.jaxpr]
+                    contents[body] |= contents[inner.jaxpr]
         transposed = transposed_operands(bodies, origins)
 
         def source_info(eqn: JaxprEqn) -> Any:
@@ -67,24 +75,24 @@ class OriginCarrier:
         return self._tracebacks[origin, transposed]
 
     def transposed_product(self, frames: Sequence[RawFrame], callers: Callers) -> Origin | None:
-        """The origin of the product that the transposition with these frames was applied to, if it is known."""
+        """Returns the origin of the product that the transposition with these frames applies to, if it is known."""
         outer = list(frames)
         maker: Maker = 0
-        while isinstance(maker, int):
+        while isinstance(maker, int):  # A number is an operand of the call one frame further out.
             operands = self._transposed.get(_key(outer.pop()), ()) if outer else ()
             maker = operands[maker] if maker < len(operands) else None
         outside = self.read(outer, callers)[0]
         return maker if maker is None or outside is NOWHERE else maker.within(outside)
 
     def read(self, frames: Iterable[RawFrame], callers: Callers) -> tuple[Origin, Callers]:
-        """The origin of a lowered operation with these frames, outermost first, and the callers of its callee."""
+        """Returns the origin of a lowered operation, and the callers of what it calls. `frames` are outermost first."""
         origin = NOWHERE
         for frame in frames:
             if _MARK.search(frame[2]):
                 inner = self._marked.get(_key(frame))
                 # Lowering rules trace helpers, which JAX caches with the mark of the first equation, of any
                 # program, to need them. A mark counts only where its equation is.
-                if inner is None or (callers and not any(inner in self._inside.get(c, ()) for c in callers)):
+                if inner is None or (callers and not self._is_inside(inner, callers)):
                     continue
                 callers = frozenset([inner])
             elif is_hidden(frame[0]):
@@ -94,7 +102,10 @@ class OriginCarrier:
             origin = inner if origin is NOWHERE else inner.within(origin)
         return origin, callers
 
+    def _is_inside(self, origin: Origin, callers: Callers) -> bool:
+        return any(origin in self._inside.get(caller, ()) for caller in callers)
+
 
 def _key(frame: RawFrame) -> RawFrame:
-    """JAX may rewrite file names, and MLIR escapes what is not ASCII."""
+    """Returns the parts of a mark that survive: JAX may rewrite file names, and MLIR escapes what is not ASCII."""
     return "", frame[1], frame[2].rpartition(" [")[2]

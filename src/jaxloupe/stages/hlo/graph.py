@@ -11,7 +11,7 @@ from typing import Any
 from jaxloupe._compat import hlo
 from jaxloupe.core import traits
 from jaxloupe.core.array_type import ArrayType
-from jaxloupe.core.graph import UNKNOWN_TRIPS, WHOLE, Body, Node, Operand, Port, Region
+from jaxloupe.core.graph import UNKNOWN_TRIPS, WHOLE, ArgumentRef, Body, Node, Operand, Port, Region
 from jaxloupe.core.origin import NOWHERE, Origin
 from jaxloupe.core.paths import parse_path
 from jaxloupe.stages.hlo.carrier import Callers, OriginCarrier, RawFrame
@@ -35,8 +35,9 @@ def hlo_graph(
     inputs: Sequence[str],
     outputs: Sequence[str],
 ) -> Region:
-    """`inputs` and `outputs` name the last parameters and results. Tokens and large constants come before.
+    """Returns the main region of an XLA module.
 
+    `inputs` and `outputs` name its last parameters and results, since tokens and large constants come first.
     A module that we did not lower has no `carrier`, and its metadata names what it can.
     """
     proto = hlo.module_proto(module)
@@ -46,12 +47,12 @@ def hlo_graph(
     main = converter.regions[proto.entry_id]
     main.name = name
     if carrier:
-        _name_inputs(main, inputs)
+        _name_inputs(main, inputs, carrier)
     _add_outputs(main, outputs)
     return main
 
 
-def _name_inputs(main: Region, names: Sequence[str]) -> None:
+def _name_inputs(main: Region, names: Sequence[str], carrier: OriginCarrier) -> None:
     extra = len(main.inputs) - len(names)
     if extra < 0:  # TPUs take thousands of arguments as one tuple.
         return
@@ -59,12 +60,13 @@ def _name_inputs(main: Region, names: Sequence[str]) -> None:
         node = main.nodes[index]
         if position >= extra:
             node.set_path(parse_path(names[position - extra]))
+            node.argument = ArgumentRef(node.path, carrier.variable_ids.get(node.path))
         else:
             node.set_path(("token" if node.types == _TOKEN else f"const{position}",))
 
 
 def _add_outputs(main: Region, names: Sequence[str]) -> None:
-    """A root tuple only gathers the results, so output nodes take its place."""
+    """Adds an output node for each result, in place of a root tuple that only gathers them."""
     (root,) = main.results
     assert isinstance(root, Port)
     node = main.nodes[root.node]
@@ -77,9 +79,13 @@ def _add_outputs(main: Region, names: Sequence[str]) -> None:
     extra = len(results) - len(names)
     for position, result in enumerate(results):
         types = main.type_of(result)
-        unnamed = "token" if types == _TOKEN else f"result[{position}]" if len(results) > 1 else "result"
-        name = names[position - extra] if 0 <= extra <= position else unnamed
-        main.add(Node("output", "output", types, (result,), name, path=parse_path(name)))
+        if 0 <= extra <= position:
+            path = parse_path(names[position - extra])
+        elif types == _TOKEN:
+            path = ("token",)
+        else:
+            path = ("result", f"[{position}]") if len(results) > 1 else ("result",)
+        main.add(Node("output", "output", types, (result,), "".join(path), path=path))
 
 
 class _Converter:
@@ -88,20 +94,26 @@ class _Converter:
         self._definitions = listing.definitions()
         self._definitions.update(list(unprinted_definitions(proto, self._definitions)))
         self._callers: dict[int, Callers] = collections.defaultdict(frozenset)
-        self._is_saved, self._entry = carrier is None, proto.name.removeprefix("jit_")
+        self._entry = proto.name.removeprefix("jit_")
         self._carrier = carrier
-        self._restored: dict[int, str] = {}
+        self._restored_products: dict[int, str] = {}
+        """For each frame id at which a product got its own origin back, that product's primitive."""
         self._frames = functools.partial(_frames, proto.frames)
         self._saved_origin = functools.cache(self._read_metadata)
-        if carrier is None:
-            return
-        self._read = functools.cache(lambda frame_id, callers: carrier.read(self._frames(frame_id), callers))
-        for computation in reversed(proto.computations):
-            own = self._callers[computation.id]
+        if carrier is not None:
+            self._read_marks = functools.cache(lambda frame_id, callers: carrier.read(self._frames(frame_id), callers))
+            self._find_callers(proto)
+
+    def _find_callers(self, proto: Any) -> None:
+        """Notes for each computation the equations that it was lowered for."""
+        for computation in reversed(proto.computations):  # Callers come first in this order.
+            callers = self._callers[computation.id]
             for instruction in computation.instructions:
                 for callee in instruction.called_ids:
-                    is_call = instruction.opcode == "call"
-                    self._callers[callee] |= self._read(instruction.metadata.frame_id, own)[1] if is_call else own
+                    if instruction.opcode == "call":
+                        self._callers[callee] |= self._read_marks(instruction.metadata.frame_id, callers)[1]
+                    else:
+                        self._callers[callee] |= callers
 
     def _read_metadata(self, frame_id: int, op_name: bytes, file: bytes, line: int) -> Origin:
         frames = self._frames(frame_id)
@@ -113,7 +125,8 @@ class _Converter:
     def add(self, computation: Any, instructions: Sequence[Any]) -> None:
         region = self.regions[computation.id] = Region(computation.name.rpartition(".")[0] or computation.name)
         ports: dict[int, Port] = {}
-        parameters, shapes = {}, list[str]()
+        parameters: dict[int, int] = {}
+        shapes: list[str] = []
         for instruction in instructions:  # Operands come first.
             operands = tuple(ports[hlo.local_id(operand)] for operand in instruction.operand_ids)
             definition = self._definitions[computation.name, instruction.name]
@@ -135,22 +148,19 @@ class _Converter:
         node.primitive, node.params = in_jaxpr_terms(node, definition.attributes)
         metadata = instruction.metadata
         node.lowered_from = _primitive_in(metadata.op_name)
-        if self._is_saved:
-            node.origin = self._saved_origin(metadata.frame_id, metadata.op_name, metadata.file, metadata.line)
-            if _BY_SCAN.search(metadata.op_name):
-                node.params = {**node.params, "by_scan": True}
-            if node.has_borrowed_origin and _BY_EINSUM.search(metadata.op_name):
-                node.lowered_from = node.primitive
+        if self._carrier is None:
+            self._set_saved_origin(node, metadata)
         else:
-            node.origin = self._read(metadata.frame_id, self._callers[computation.id])[0]
+            callers = self._callers[computation.id]
+            node.origin = self._read_marks(metadata.frame_id, callers)[0]
             if node.lowered_from == "transpose":
-                self._restore_product(node, metadata.frame_id, self._callers[computation.id])
+                self._restore_product(node, metadata.frame_id, callers)
         if node.has_borrowed_origin:
             node.attributes = (("", "line and layer not sure"), *node.attributes)
         if op == "parameter":
             node.kind = "input"
             node.set_path((f"parameter {instruction.parameter_number}",))
-            if self._is_saved and metadata.op_name and node.origin is NOWHERE:
+            if self._carrier is None and metadata.op_name and node.origin is NOWHERE:
                 node.set_path(parse_path(metadata.op_name.decode(errors="replace").replace("\\'", "'")))
         elif op == "constant":
             node.kind = "constant"
@@ -164,20 +174,34 @@ class _Converter:
             node.name = node.bodies[0].region.name
         return node
 
+    def _set_saved_origin(self, node: Node, metadata: Any) -> None:
+        node.origin = self._saved_origin(metadata.frame_id, metadata.op_name, metadata.file, metadata.line)
+        if _BY_SCAN.search(metadata.op_name):
+            node.params = {**node.params, "by_scan": True}
+        # An einsum's transposition is on the line of its product, so that origin is right.
+        if node.has_borrowed_origin and _BY_EINSUM.search(metadata.op_name):
+            node.lowered_from = node.primitive
+
     def _restore_product(self, node: Node, frame_id: int, callers: Callers) -> None:
-        """For a product that XLA folded a transposition into, and for the fusion around it, which comes later."""
+        """Gives a product its own origin back, where XLA gave it that of a transposition that it folded in.
+
+        The fusion around such a product is converted later, and gets the same origin.
+        """
         assert self._carrier is not None
-        if node.primitive in traits.PRODUCTS or (node.op == "fusion" and frame_id in self._restored):
-            product = self._carrier.transposed_product(self._frames(frame_id), callers)
-            if product is not None:
-                node.origin, node.lowered_from = product, self._restored.setdefault(frame_id, node.primitive)
+        if node.primitive in traits.PRODUCTS or (node.op == "fusion" and frame_id in self._restored_products):
+            origin = self._carrier.transposed_product(self._frames(frame_id), callers)
+            if origin is not None:
+                node.origin = origin
+                node.lowered_from = self._restored_products.setdefault(frame_id, node.primitive)
 
 
 @functools.lru_cache(maxsize=4096)
 def _primitive_in(op_name: bytes) -> str:
-    """It follows the name stack, as in `jit(f)/encoder/mul`. Older versions add its parameters."""
-    found = re.search(rb"/([a-z][\w-]*)$", re.sub(rb"\[[^/]*\]$", b"", op_name.partition(b";")[0]))
-    return found[1].decode() if found else ""
+    """Returns the primitive at the end of a name stack such as `jit(f)/encoder/mul`."""
+    first_name = op_name.partition(b";")[0]
+    without_params = re.sub(rb"\[[^/]*\]$", b"", first_name)  # Older versions of JAX add them.
+    match = re.search(rb"/([a-z][\w-]*)$", without_params)
+    return match[1].decode() if match else ""
 
 
 def _bodies(node: Node, callees: list[Region]) -> tuple[Body, ...]:
@@ -186,7 +210,7 @@ def _bodies(node: Node, callees: list[Region]) -> tuple[Body, ...]:
         trips = dict(node.attributes).get("trips")
         runs, doubt = (1, UNKNOWN_TRIPS) if trips is None else (int(trips), "")
         pairs = zip(("cond", "body"), reversed(callees), strict=True)
-        return tuple(Body(role, callee, [0], False, runs, doubt) for role, callee in pairs)
+        return tuple(Body(role, callee, [0], relative=False, runs=runs, doubt=doubt) for role, callee in pairs)
     if op == "conditional":
         return tuple(Body(f"branch {i}", callee, [i + 1], relative=False) for i, callee in enumerate(callees))
     if op in ("async-start", "call", "fusion"):
@@ -198,7 +222,7 @@ def _bodies(node: Node, callees: list[Region]) -> tuple[Body, ...]:
 
 
 def _frames(index: Any, frame_id: int) -> list[RawFrame]:
-    """Outermost first. Every id in the index counts from 1, and 0 is none."""
+    """Returns a call stack, outermost first. Every id in the index counts from 1, and 0 is none."""
     frames: list[RawFrame] = []
     while 0 < frame_id <= len(index.frames) and len(frames) <= len(index.frames):
         frame = index.frames[frame_id - 1]

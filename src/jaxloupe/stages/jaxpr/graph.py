@@ -18,12 +18,13 @@ from jaxloupe.capture.capture import Capture
 from jaxloupe.capture.origins import OriginReader
 from jaxloupe.capture.recorder import CallTag
 from jaxloupe.core import traits
-from jaxloupe.core.graph import UNKNOWN_TRIPS, Body, Node, Operand, Port, Region, Scalar
+from jaxloupe.core.array_type import ArrayType
+from jaxloupe.core.graph import UNKNOWN_TRIPS, ArgumentRef, Body, Node, Operand, Port, Region, Scalar
 from jaxloupe.core.paths import Path, parse_path
 from jaxloupe.stages.annotations import annotate_jaxpr, argument_notes, placed
 from jaxloupe.stages.jaxpr.attributes import attributes_of
 
-# Of these primitives' bodies, the others are kept for differentiation.
+# The one body of each of these primitives that runs. The others are kept for differentiation.
 _RUNNING_ROLE = {"custom_linear_solve": "solve", "linear_call": "callee"}
 _NEVER_SYMBOLIC = {int, bool, str, type(None)}
 
@@ -33,18 +34,23 @@ def jaxpr_graph(capture: Capture) -> Region:
 
 
 def graph_maker(capture: Capture, *, has_probes: bool) -> Callable[[], Region]:
-    """It holds the Jaxpr, but none of the tracers that the function closed over."""
+    """Returns a function that builds the graph. It holds the Jaxpr, but no tracer that the call closed over."""
     closed, origins, name = capture.traced.jaxpr, capture.origins, capture.name
     # Tracers that the function closes over come before its arguments, and have only a name.
     closed_over = capture.inputs[: len(capture.inputs) - len(capture.input_paths)]
     inputs = [*((name,) for name in closed_over), *capture.input_paths]
-    outputs, notes = capture.outputs, argument_notes(capture)
+    outputs, parameters, notes = capture.outputs, capture.parameters, argument_notes(capture)
 
     @np.errstate(over="ignore")  # A literal that is too large for its type becomes inf.
     def make() -> Region:
         builder = _RegionBuilder(closed, origins, has_probes)
         main = builder.region(jaxprs.as_body(closed), name, inputs)
         annotate_jaxpr(main, notes)
+        for index, var in zip(main.inputs, jaxprs.opened(closed).invars, strict=True):
+            anchor, node = origins.anchor(var), main.nodes[index]
+            if isinstance(anchor, tuple):
+                node.argument = ArgumentRef(anchor, id(var))
+                node.params = {**node.params, "is_parameter": anchor in parameters}
         for output, result, var in zip(outputs, main.results, closed.outvars, strict=True):
             main.add(Node("output", "output", (builder.type_of(var.aval),), (result,), output, path=parse_path(output)))
         return main
@@ -87,57 +93,71 @@ class _RegionBuilder:
 
     def _node(self, eqn: JaxprEqn, operands: tuple[Operand, ...]) -> Node:
         op, params = jaxprs.operation_name(eqn), jaxprs.parameters_of(eqn)
-        # Most equations have no parameter that is set, and a large program has a great many of them.
-        is_bare = not any(value is not None for value in eqn.params.values())
-        found = [] if is_bare else jaxprs.bodies_of(eqn)
-        name = params.get("name")
-        if not isinstance(name, str):
-            name = jaxprs.function_name(found[0].jaxpr) if op in traits.CUSTOM_DERIVATIVES else ""
-        bodies = []
-        for number, body in enumerate(found):
-            key = body.jaxpr, *map(id, body.constants)
-            if key not in self._regions:
-                names = _scan_input_names(eqn) if op == "scan" else jaxprs.input_names(body.jaxpr)
-                self._regions[key] = self.region(body, name or f"{op} {body.role}", [*map(parse_path, names)])
-            bodies.append(_as_it_runs(Body(body.role, self._regions[key], body.feeds), eqn, number, len(found)))
-        concrete = (
-            {} if is_bare else {key: own for key, value in params.items() if (own := _concrete(value)) is not value}
-        )
-        types = tuple([self.type_of(var.aval) for var in eqn.outvars])
-        return Node(
+        types: tuple[ArrayType, ...] = tuple([self.type_of(var.aval) for var in eqn.outvars])
+        if op == "sharding_constraint":
+            types = (placed(types[0], params.get("sharding")),)
+        node = Node(
             "operation",
             op,
-            (placed(types[0], params.get("sharding")),) if op == "sharding_constraint" else types,
+            types,
             operands,
-            name,
-            () if is_bare or op == traits.PROBE else attributes_of(op, params),
-            self._origin_of(eqn, id(eqn) not in self._top_level),
-            tuple(bodies),
-            op,
-            {**params, **concrete} if concrete else params,
-            bool(concrete),
-            equations.has_effects(eqn),
-            id(eqn),
+            origin=self._origin_of(eqn, id(eqn) not in self._top_level),
+            primitive=op,
+            params=params,
+            has_effects=equations.has_effects(eqn),
+            key=id(eqn),
             traced_in=self._traced_in(stacks.source_of(eqn)[1]),
         )
+        # Most equations have no parameter that is set, and a large program has a great many of them.
+        if any(value is not None for value in eqn.params.values()):
+            self._read_params(node, eqn)
+        return node
+
+    def _read_params(self, node: Node, eqn: JaxprEqn) -> None:
+        """Sets the node's name, bodies and attributes, and takes the symbolic lengths out of its parameters."""
+        params, bodies = node.params, jaxprs.bodies_of(eqn)
+        if isinstance(params.get("name"), str):
+            node.name = params["name"]
+        elif node.op in traits.CUSTOM_DERIVATIVES:
+            node.name = jaxprs.function_name(bodies[0].jaxpr)
+        for number, body in enumerate(bodies):
+            region = self._region_of_body(body, eqn, node.name or f"{node.op} {body.role}")
+            node.bodies += (_with_run_count(Body(body.role, region, body.feeds), eqn, number, len(bodies)),)
+        if node.op != traits.PROBE:
+            node.attributes = attributes_of(node.op, params)
+        for key, value in params.items():
+            concrete = _concrete(value)
+            if concrete is not value:
+                node.params, node.has_symbolic_params = {**node.params, key: concrete}, True
+
+    def _region_of_body(self, body: jaxprs.SubJaxpr, eqn: JaxprEqn, name: str) -> Region:
+        key = body.jaxpr, *map(id, body.constants)
+        if key not in self._regions:
+            # JAX keeps the names of a body's inputs only as text.
+            is_scan = jaxprs.operation_name(eqn) == "scan"
+            input_names = _scan_input_names(eqn) if is_scan else jaxprs.input_names(body.jaxpr)
+            self._regions[key] = self.region(body, name, [*map(parse_path, input_names)])
+        return self._regions[key]
 
     def _scalar(self, literal: Literal) -> Scalar:
-        own, dtype = self.type_of(literal.aval), getattr(literal.aval, "dtype", None)
+        array_type, dtype = self.type_of(literal.aval), getattr(literal.aval, "dtype", None)
         if isinstance(dtype, np.dtype) and dtype.names is None:
             # Printed in its own precision, 0.1 is not 0.10000000149011612.
             scalar = Scalar(np.asarray(jaxprs.data_of(literal.val)).astype(dtype)[()])
         else:
-            scalar = Scalar(own.text)
-        scalar.dtype = own.dtype
+            scalar = Scalar(array_type.text)
+        scalar.dtype = array_type.dtype
         return scalar
 
 
 def _traced_in(entries: tuple[Any, ...]) -> tuple[tuple[str, int], ...]:
-    calls = ((tag.primitive, id(tag)) for tag in entries if isinstance(tag, CallTag))
-    return (*[("vmap", 0)] * stacks.vmaps_in(entries), *calls)
+    vmaps = [("vmap", 0)] * stacks.vmaps_in(entries)
+    calls = [(tag.primitive, id(tag)) for tag in entries if isinstance(tag, CallTag)]
+    return (*vmaps, *calls)
 
 
-def _as_it_runs(body: Body, eqn: JaxprEqn, number: int, count: int) -> Body:
+def _with_run_count(body: Body, eqn: JaxprEqn, number: int, count: int) -> Body:
+    """Returns body `number` of the equation's `count`, with how often it runs and what it carries."""
     op = jaxprs.operation_name(eqn)
     if op in traits.LOOPS:
         fixed, carried = jaxprs.loop_operand_counts(eqn)
@@ -150,14 +170,17 @@ def _as_it_runs(body: Body, eqn: JaxprEqn, number: int, count: int) -> Body:
         return body._replace(platforms=frozenset(choices[number] or ())) if choices else body
     if op in _RUNNING_ROLE:
         return body._replace(runs=int(body.role == _RUNNING_ROLE[op]))
-    if (repeats := jaxprs.body_repeats(eqn)) is not None:
-        known = [length for length in repeats if isinstance(length, int)]
-        return body._replace(runs=math.prod(known), doubt=UNKNOWN_TRIPS * (len(known) < len(repeats)))
-    return body if count == 1 and body.feeds is not None else body._replace(doubt=f"the bodies of {op} count once")
+    repeats = jaxprs.body_repeats(eqn)
+    if repeats is not None:
+        lengths = [length for length in repeats if isinstance(length, int)]
+        return body._replace(runs=math.prod(lengths), doubt=UNKNOWN_TRIPS if len(lengths) < len(repeats) else "")
+    if count == 1 and body.feeds is not None:
+        return body
+    return body._replace(doubt=f"the bodies of {op} count once")
 
 
 def _concrete(value: Any) -> Any:
-    """With 1 for each symbolic length. `value` itself if it has none."""
+    """Returns a parameter with 1 for each symbolic length, or the very same object if it has none."""
     if type(value) in _NEVER_SYMBOLIC:
         return value
     if type(value) is not tuple:

@@ -3,6 +3,7 @@
 // The smallest labels have 9 points.
 const READABLE = 1.12;
 const map = byId("map");
+// `camera.again`, if set, aims it anew when the canvas is resized.
 let camera;
 
 const bounded = (value, least, most) => Math.min(Math.max(value, least), most);
@@ -26,13 +27,13 @@ function fit() {
   camera.again = fit;
 }
 
-/** As near as keeps the canvas filled with the picture. */
+/** Aims as near to a point as keeps the canvas filled with the picture. */
 function lookAt(x, y, scale) {
   const within = (at, length, side) => (length * scale <= side ? length / 2 : bounded(at, side / scale / 2, length - side / scale / 2));
   aim(within(x, size.width, canvas.clientWidth), within(y, size.height, canvas.clientHeight), scale);
 }
 
-/** All of the picture if its labels stay readable, and otherwise its start. */
+/** Shows all of the picture if its labels stay readable, and otherwise its start. */
 function openCamera() {
   const scale = Math.max(fittingScale(), READABLE);
   lookAt(size.width / 2, 0, scale);
@@ -48,7 +49,7 @@ function fromMiddle(clientX, clientY) {
   return [clientX - frame.left - frame.width / 2, clientY - frame.top - frame.height / 2];
 }
 
-/** Of a frame that is higher than the canvas, the middle of its upper part. */
+/** Returns a box's middle, or that of its upper part if it is higher than the canvas. */
 function middleOf(box) {
   const { left, top, width, height } = drawn.get(box).getBoundingClientRect();
   const [right, down] = fromMiddle(left + width / 2, top + Math.min(height, canvas.clientHeight - 20) / 2);

@@ -26,12 +26,12 @@ function figureText(measure, cells) {
   return amount ? doubtOf(measure, cells) + (isCount ? `${short} (${inFull(amount)})` : short) : "";
 }
 
-/** What all of the cells agree on. */
+/** Returns the type, operands and attributes of an operation, as far as its instances agree. */
 function operationPairs(cells) {
   const distinct = [...new Set(cells.map(factsOf))];
   const pairsOf = ({ types, operands, attributes }) => [["type", types], ...operands.map((type, i) => [`operand ${i}`, type]), ...attributes];
-  const all = distinct.map((own) => new Map(pairsOf(own)));
-  return [...all[0]].map(([key, value]) => [key, all.every((own) => own.get(key) === value) ? value : "differs between instances"]);
+  const all = distinct.map((instanceFacts) => new Map(pairsOf(instanceFacts)));
+  return [...all[0]].map(([key, value]) => [key, all.every((pairs) => pairs.get(key) === value) ? value : "differs between instances"]);
 }
 
 function stackLines(cells) {
@@ -43,7 +43,7 @@ function stackLines(cells) {
   return list("Call stack, innermost first", [...stackOf(cells[0]).entries()], line);
 }
 
-/** Each instance of the nearest repeat, with its own figure. */
+/** Returns a list of each instance of the nearest repeat, with its own figure. */
 function instanceLines(box) {
   const repeat = chainOf(box).find((outer) => outer.repeat && chosenIn(outer) === undefined);
   if (!repeat) return [];
@@ -55,7 +55,7 @@ function instanceLines(box) {
   return list("Instances", repeat.repeat.members, line, 12);
 }
 
-/** A box is one pass of a layer, and `cost` counts both. */
+/** Returns a layer's figure over both passes, as `cost` counts it. A box is only one of them. */
 function bothPasses(box) {
   const module = steps.find((step) => step.kind === "module" && step.name === titleOf(box));
   if (!module || !box.isNamed || !measures.length) return [];
@@ -75,14 +75,14 @@ function showDetails() {
   const about = isOperation ? sharedName(placeOf(cells[0]), placeOf(cells.at(-1))) : joined(box.backward && "backward", box.detail);
   const pairs = [...(isOperation ? operationPairs(cells) : []), ...measures.map((measure) => [nameOf(measure, box.backward), figureText(measure, cells)]), ...bothPasses(box)];
   const inside = new Set(cells);
-  const said = remarks.filter((remark) => remark.cells.some((cell) => inside.has(cell))).sort((a, b) => (b === state.remark) - (a === state.remark));
+  const remarksHere = remarks.filter((remark) => remark.cells.some((cell) => inside.has(cell))).sort((a, b) => (b === state.remark) - (a === state.remark));
   const remarkLine = (remark) => remarkButton(remark, remark.list === "Findings" && remark !== state.remark);
   const links = (heading, role) => (box.parent ? list(heading, linksOf(box, role, state.cell), linkButton, 6) : []);
   panel.replaceChildren(
     element("h2", isOne ? factsOf(cells[0]).title : titleOf(box)),
     element("p", joined(about, tally)),
     element("dl", pairs.filter(([, value]) => value).flatMap(([key, value]) => [element("dt", key), element("dd", value)])),
-    ...(box.parent ? [...grouped(said, (remark) => remark.list)].flatMap(([name, own]) => list(name, own, remarkLine, 4)) : []),
+    ...(box.parent ? [...grouped(remarksHere, (remark) => remark.list)].flatMap(([name, entries]) => list(name, entries, remarkLine, 4)) : []),
     ...links("Uses", "producer"),
     ...links("Used by", "consumer"),
     ...(isOne ? [] : instanceLines(box)),

@@ -1,21 +1,22 @@
 // Making elements. Every text goes in as text, never as markup.
 
 function element(tag, content = [], className = "") {
-  const made = Object.assign(document.createElement(tag), className && { className });
-  made.append(...[content].flat().filter(Boolean));
-  return made;
+  const node = Object.assign(document.createElement(tag), className && { className });
+  node.append(...[content].flat().filter(Boolean));
+  return node;
 }
 
 function button(content, action, isCurrent = false) {
-  const made = element("button", content);
-  if (isCurrent) made.setAttribute("aria-current", "true");
-  made.addEventListener("click", () => {
+  const node = element("button", content);
+  if (isCurrent) node.setAttribute("aria-current", "true");
+  node.addEventListener("click", () => {
     action();
-    if (!made.isConnected) canvas.focus({ preventScroll: true });
+    if (!node.isConnected) canvas.focus({ preventScroll: true });
   });
-  return made;
+  return node;
 }
 
+/** Returns a heading and a list with `row(item)` for the first `limit` items, and a button for more. */
 function list(heading, items, row, limit = 100) {
   if (!items.length) return [];
   const rows = element("ol", items.slice(0, limit).map((item) => element("li", row(item))));
@@ -31,7 +32,7 @@ function options(select, pairs) {
   return select;
 }
 
-/** `scrollIntoView` would also scroll a notebook. */
+/** Scrolls only this pane, since `scrollIntoView` would also scroll a notebook. */
 function scrollToCurrent(pane) {
   const [current, frame] = [pane.querySelector("[aria-current]")?.getBoundingClientRect(), pane.getBoundingClientRect()];
   if (current && (current.top < frame.top + 24 || current.bottom > frame.bottom)) pane.scrollTop += current.top - frame.top - frame.height / 3;

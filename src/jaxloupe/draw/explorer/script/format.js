@@ -17,7 +17,7 @@ const inUnits = {
   rms: (number) => (number === Infinity ? "not finite" : number < 1e-3 || number >= 1e4 ? number.toExponential(2) : scaled(number, [""])),
 };
 
-/** What several names share: `blocks[*].mlp`. */
+/** Returns the first text with a star for each number in which the last differs: `blocks[*].mlp`. */
 function sharedName(first, last) {
   const [ours, theirs] = [first, last].map((name) => name.split(/(\d+)/));
   return ours.map((piece, i) => (piece === theirs[i] || i % 2 === 0 ? piece : "*")).join("");

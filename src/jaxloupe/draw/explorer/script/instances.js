@@ -1,5 +1,6 @@
 // A repeat is laid out once. Choosing one of its instances narrows every box in it to that instance's cells.
 
+// A member is the number of one instance of one repeat. `withinOf` gives the members that a cell is in.
 const withinOf = (cell) => data.withins[data.withinOfCell[cell]] ?? [];
 const instances = data.instances.map(([label, family]) => ({ label, family }));
 for (const box of boxes) for (const member of box.repeat?.members ?? []) Object.assign(instances[member], { repeat: box.repeat, box });
@@ -7,17 +8,20 @@ for (const box of boxes) for (const member of box.repeat?.members ?? []) Object.
 const twins = grouped(instances.keys(), (member) => `${instances[member].family} ${instances[member].label}`);
 const twinsOf = (member) => twins.get(`${instances[member].family} ${instances[member].label}`);
 
-/** Whether no other instance of its repeats is chosen. */
+/** Returns whether a cell is in the chosen instance of each repeat around it that has one. */
 function isShown(cell, chosen = state.chosen) {
-  for (const own of withinOf(cell)) {
-    if (!chosen.has(own)) for (const other of chosen) if (instances[own].repeat === instances[other].repeat) return false;
+  for (const member of withinOf(cell)) {
+    if (chosen.has(member)) continue;
+    for (const other of chosen) {
+      if (instances[member].repeat === instances[other].repeat) return false;
+    }
   }
   return true;
 }
 
 const shownCells = (box, chosen = state.chosen) => cellsOf(box).filter((cell) => isShown(cell, chosen));
 
-/** What a box's figures count. A choice further inside does not shrink the model around it. */
+/** Returns the cells that a box's figures count. A choice further inside does not shrink the model around it. */
 function ownCells(box, chosen = state.chosen) {
   const isInside = (member) => chainOf(instances[member].box?.parent).includes(box);
   return shownCells(box, new Set([...chosen].filter((member) => !isInside(member))));
@@ -25,30 +29,37 @@ function ownCells(box, chosen = state.chosen) {
 
 const chosenIn = (box, chosen = state.chosen) => box.repeat?.members.find((member) => chosen.has(member));
 
-/** The current choice with another instance of one repeat, or with all of them. */
+/** Returns the current choice with another instance of one repeat, or with all of them. */
 function choosing(box, member) {
   const { family } = instances[box.repeat.members[0]];
   const kept = [...state.chosen].filter((other) => instances[other].family !== family);
   return new Set(member === undefined ? kept : [...kept, ...twinsOf(member)]);
 }
 
-/** The choice that shows all of these cells, and as little else as can be. */
+/** Returns the choice that shows all of these cells, and as little else as can be. */
 function choiceFor(cells, base = state.chosen) {
   const families = grouped(new Set(cells.flatMap(withinOf)), (member) => instances[member].family);
-  const alone = [...families.values()].filter(([first, ...others]) => others.every((other) => twinsOf(first).includes(other)));
-  return new Set([...[...base].filter((member) => !families.has(instances[member].family)), ...alone.flatMap(([first]) => twinsOf(first))]);
+  const choice = new Set([...base].filter((member) => !families.has(instances[member].family)));
+  for (const [first, ...others] of families.values()) {
+    const isOneInstance = others.every((other) => twinsOf(first).includes(other));
+    if (isOneInstance) for (const twin of twinsOf(first)) choice.add(twin);
+  }
+  return choice;
 }
 
-/** A label's text for the chosen instances: `blocks[0..11] ×12` becomes `blocks[7]`. */
+/** Returns a label's text for the chosen instances: `blocks[0..11] ×12` becomes `blocks[7]`. */
 function narrowed(text, box, chosen, isTitle) {
+  // A title may end in `×12` or `(12 layers)`.
   const tally = isTitle ? text.match(/ (?:×([\d,]+)|\(([\d,]+) \w+\))$/) : null;
   const written = Number((tally?.[1] ?? tally?.[2] ?? "1").replaceAll(",", ""));
-  let [times, suffix] = [written, ""];
+  let times = written;
+  let suffix = "";
   if (tally) text = text.slice(0, tally.index);
   for (const outer of chainOf(box)) {
     const member = chosenIn(outer, chosen);
     if (member === undefined) continue;
-    const [{ pattern, members }, { label }] = [outer.repeat, instances[member]];
+    const { pattern, members } = outer.repeat;
+    const { label } = instances[member];
     if (pattern && text.includes(pattern)) text = text.replace(pattern, () => label);
     else if (outer === box && isTitle) suffix = `, ${label}`;
     // A title counts the repeats out to the frame around it.

@@ -1,15 +1,22 @@
 // Graphviz wrote each label for all instances. These rewrite it for the chosen ones.
 
-/** A neighbour stands for those of its cells that touch what is shown. */
+/** Returns the cells that a neighbour stands for: those that touch what is shown. */
 function touchingCells(box) {
   const isInner = (other) => isShown(other) && state.view.inner.includes(holders().get(other));
   return cellsOf(box).filter((cell) => usesOf(cell).some(isInner) || users[cell].some(isInner));
 }
 
+/** Returns one name for several arrays: their paths, as far as these differ only in numbers. */
 function arraysTitle(cells) {
-  const [first, last] = [cells[0], cells.at(-1)].map((cell) => factsOf(cell).title.split(/(?=[.[])/));
-  const parting = first.findIndex((piece, i) => sharedName(piece, last[i] ?? "") !== sharedName(last[i] ?? "", piece));
-  return first.slice(0, parting < 0 ? undefined : parting || 1).map((piece, i) => sharedName(piece, last[i] ?? piece)).join("");
+  const first = factsOf(cells[0]).path;
+  const last = factsOf(cells.at(-1)).path;
+  const shared = [];
+  for (const [depth, step] of first.entries()) {
+    const other = last[depth] ?? "";
+    if (sharedName(step, other) !== sharedName(other, step)) break;
+    shared.push(sharedName(step, other));
+  }
+  return shared.join("") || first[0];
 }
 
 const weightsAt = grouped(data.weights, ([cell]) => cell);
@@ -24,7 +31,7 @@ function parametersText(written, box, cells) {
 }
 
 function relabel() {
-  const isNarrowed = state.view.inner.some((box) => cellsOf(box).some((cell) => !isShown(cell)));
+  const isNarrowed = isViewNarrowed();
   for (const [box, group] of drawn) {
     const isNeighbour = state.view.nodes.indexOf(box) >= state.view.inside;
     const touching = isNeighbour && isNarrowed ? touchingCells(box) : [];
@@ -47,6 +54,7 @@ function relabel() {
   }
 }
 
+/** Replaces a line's text. In a node it is centred, and squeezed if it has grown too wide. */
 function rewrite(line, text, group) {
   const shape = group.querySelector(SHAPES).getBBox();
   line.textContent = text;

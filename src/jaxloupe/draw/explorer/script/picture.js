@@ -2,6 +2,7 @@
 
 const canvas = byId("canvas");
 const SHAPES = ":scope > :is(path, polygon, ellipse)";
+// `drawn` has the SVG group of each box in the picture.
 let svg, drawn, edges, size;
 
 function drawPicture() {
@@ -13,6 +14,7 @@ function drawPicture() {
   [drawn, edges] = [new Map(), []];
   for (const label of svg.querySelectorAll("title")) {
     const group = label.parentNode;
+    // The title is `n3`, `cluster_1` or `n3->n5`.
     const [first, second] = (label.textContent.match(/\d+/g) ?? []).map(Number);
     const box = group.matches(".node") ? view.nodes[first] : group.matches(".cluster") && view.frames[first];
     if (group.matches(".edge")) edges.push({ group, ends: [view.nodes[first], view.nodes[second]] });
@@ -22,9 +24,11 @@ function drawPicture() {
   }
 }
 
+const isViewNarrowed = () => state.view.inner.some((box) => cellsOf(box).some((cell) => !isShown(cell)));
+
 /** Fades the edges and neighbours that only other instances have. */
 function fadeOthers() {
-  const isNarrowed = state.view.inner.some((box) => cellsOf(box).some((cell) => !isShown(cell)));
+  const isNarrowed = isViewNarrowed();
   const touched = new Map(state.view.nodes.map((box) => [box, new Set()]));
   for (const box of isNarrowed ? state.view.inner : []) {
     for (const cell of shownCells(box)) {
@@ -35,7 +39,7 @@ function fadeOthers() {
     group.classList.toggle("absent", isNarrowed && !touched.get(a)?.has(b) && !touched.get(b)?.has(a));
   }
   for (const box of state.view.nodes) {
-    const isThere = state.view.inner.includes(box) ? shownCells(box).length : [...touched.values()].some((own) => own.has(box));
+    const isThere = state.view.inner.includes(box) ? shownCells(box).length : [...touched.values()].some((others) => others.has(box));
     drawn.get(box)?.classList.toggle("absent", isNarrowed && !isThere);
   }
 }

@@ -1,9 +1,10 @@
 // Going from place to place, and keeping the place in the URL.
 
-// A notebook's history and URL are its own.
+// A notebook's history and URL are its outer.
 const isEmbedded = parent !== window;
 let viewDrawn = null;
 
+/** Applies changes to `state`, and redraws what they affect. */
 function go(changes, isFromHistory = false) {
   const before = { ...state };
   Object.assign(state, changes);
@@ -53,8 +54,8 @@ const enter = (box) => (box.view ? select(null, { view: box.view }) : reveal(box
 
 /** Goes to a view that shows the box, or the nearest box around it. */
 function reveal(box, changes = {}) {
-  const isHere = (own) => state.view.inner.includes(own) || state.view.frames.includes(own);
-  const shown = chainOf(box).find((own) => isHere(own) || own.home || own.view);
+  const isHere = (outer) => state.view.inner.includes(outer) || state.view.frames.includes(outer);
+  const shown = chainOf(box).find((outer) => isHere(outer) || outer.home || outer.view);
   select(shown, { view: isHere(shown) ? state.view : shown.home ?? shown.view, ...changes });
 }
 
@@ -66,7 +67,7 @@ function goToCells(cells, remark = null) {
   reveal(boxAround(cells, chosen), { chosen, remark, cell: cells.length === 1 ? cells[0] : null });
 }
 
-/** Who looks at all instances keeps looking at all. */
+/** Returns the choice after following a link. A reader who looks at all instances keeps looking at all. */
 const choiceAlong = (link) => (link.isHere && state.cell === null ? state.chosen : choiceFor(link.cells));
 
 function follow(link) {
@@ -76,18 +77,20 @@ function follow(link) {
 
 function leave() {
   const { box } = state.view;
-  const outer = chainOf(box.parent).find((own) => own.view)?.view;
+  const outer = chainOf(box.parent).find((ancestor) => ancestor.view)?.view;
   if (box.home ?? outer) select(box.home ? box : null, { view: box.home ?? outer });
 }
 
-/** To the node before or after, which at the end of a view is in the next instance or the next view. */
+/** Moves to the node before or after, which at the end of a view is in the next instance or the next view. */
 function moveAlong(offset) {
   const endOf = (view) => view.inner.at(offset > 0 ? 0 : -1);
   let [view, box] = [state.view, state.box];
   if (!view.inner.includes(box)) return select(endOf(view));
   for (; view; [view, box] = [view.box.home, view.box]) {
-    const own = new Set(cellsOf(box));
-    const next = view.inner[view.inner[offset > 0 ? "findLastIndex" : "findIndex"]((node) => node === box || own.has(cellsOf(node)[0])) + offset];
+    const cells = new Set(cellsOf(box));
+    const isInBox = (node) => node === box || cells.has(cellsOf(node)[0]);
+    const position = offset > 0 ? view.inner.findLastIndex(isInBox) : view.inner.findIndex(isInBox);
+    const next = view.inner[position + offset];
     const into = view !== state.view && next?.view;
     if (next) return select(into ? endOf(into) : next, { view: into || view });
     const members = view.box.repeat?.members ?? [];
@@ -96,31 +99,30 @@ function moveAlong(offset) {
   }
 }
 
-/** The repeats around the selection and the view, those that are open in it, and those that narrow it. A layer's two passes are one. */
+/**
+ * Returns the repeats around the selection and the view, those that are open in it, and those that narrow it.
+ * A layer's two passes are one.
+ */
 function repeatsInSight() {
   const inSight = new Set(state.view.inner);
   const around = new Set(state.view.inner.flatMap(chainOf));
-  const narrowing = boxes.filter((box) => chosenIn(box) !== undefined && (around.has(box) || chainOf(box).some((own) => inSight.has(own))));
-  const found = [...chainOf(state.view.box).reverse(), ...state.view.frames, ...narrowing, ...chainOf(state.box).reverse()].filter((box) => box.repeat);
-  const isOwn = (box) => chainOf(state.box ?? state.view.box).includes(box);
-  const families = grouped(found, (box) => instances[box.repeat.members[0]].family);
-  return [...families.values()].map((same) => same.find(isOwn) ?? same.find((box) => chosenIn(box) !== undefined) ?? same[0]);
+  const narrowing = boxes.filter((box) => chosenIn(box) !== undefined && (around.has(box) || chainOf(box).some((outer) => inSight.has(outer))));
+  const repeats = [...chainOf(state.view.box).reverse(), ...state.view.frames, ...narrowing, ...chainOf(state.box).reverse()].filter((box) => box.repeat);
+  const isAroundSelection = (box) => chainOf(state.box ?? state.view.box).includes(box);
+  const families = grouped(repeats, (box) => instances[box.repeat.members[0]].family);
+  return [...families.values()].map((same) => same.find(isAroundSelection) ?? same.find((box) => chosenIn(box) !== undefined) ?? same[0]);
 }
 
 function stepInstance(offset) {
-  const box = chainOf(state.box ?? state.view.box).find((own) => own.repeat) ?? repeatsInSight()[0];
+  const box = chainOf(state.box ?? state.view.box).find((outer) => outer.repeat) ?? repeatsInSight()[0];
   const choices = [undefined, ...(box?.repeat.members ?? [])];
   if (box) go({ chosen: choosing(box, choices.at((choices.indexOf(chosenIn(box)) + offset) % choices.length)) });
 }
 
 function showTrail() {
   const trail = chainOf(state.view.box).filter((box, i) => !i || !box.parent || box.isNamed).reverse();
-  const titles = trail.map((box) => titleOf(box));
-  const within = (title, i) => {
-    const outer = titles.slice(0, i).map((own) => own.replace(/ [×(].*$/, "")).findLast((own) => title.startsWith(`${own}.`));
-    return outer ? title.slice(outer.length + 1) : title;
-  };
-  byId("crumbs").replaceChildren(...trail.map((box, i) => button(within(titles[i], i), () => enter(box))));
+  const crumbs = trail.map((box) => button(narrowed(box.crumb, box, state.chosen, true), () => enter(box)));
+  byId("crumbs").replaceChildren(...crumbs);
   const hadFocus = [...byId("instances").children].indexOf(document.activeElement);
   byId("instances").replaceChildren(...repeatsInSight().slice(-4).map((box) => {
     const { pattern, members } = box.repeat;

@@ -10,15 +10,20 @@ async function unpacked(value) {
 
 // A drawing of foreign DOT text has only boxes, facts and edges.
 const data = { pictures: [byId("canvas").innerHTML] };
-for (const key of "stackOfCell withinOfCell rowOfCell weights withins instances stacks steps code measures lists".split(" ")) data[key] = [];
+const OPTIONAL_LISTS = [
+  "stackOfCell", "withinOfCell", "rowOfCell", "weights", "withins", "instances", "stacks", "steps", "code", "measures", "lists",
+];
+for (const key of OPTIONAL_LISTS) data[key] = [];
 for (const [key, value] of Object.entries(JSON.parse(byId("data").textContent))) data[key] = await unpacked(value);
 
-const boxes = data.boxes.map(([title, detail, parent, isNamed, backward, repeat, cells, times], number) => ({
-  number, title, detail, parent, isNamed, backward, cells, times, isMadeUp: Boolean(cells), own: [], children: [],
+// A box is made up if only a view has it, as one for several neighbours. It then lists its cells.
+const boxes = data.boxes.map(([title, detail, parent, isNamed, backward, repeat, cells, times, crumb], number) => ({
+  number, title, detail, parent, isNamed, backward, cells, times, isMadeUp: Boolean(cells), directCells: [], children: [],
+  crumb: crumb ?? title,
   repeat: repeat && { pattern: repeat[0], members: repeat[1] },
 }));
-const facts = data.facts.map(([title, types, attributes, dtypes, operands, count, backward]) => (
-  { title, types, attributes, dtypes, operands, count, backward }
+const facts = data.facts.map(([title, types, attributes, dtypes, operands, count, backward, path]) => (
+  { title, types, attributes, dtypes, operands, count, backward, path: path?.length ? path : [title] }
 ));
 const steps = data.steps.map(([kind, name, place, code]) => ({ kind, name, place, code: data.code[code] ?? "" }));
 const lists = new Map(data.lists.map(([list, rows]) => (
@@ -32,7 +37,7 @@ const usesOf = (cell) => data.usesOfCell[cell].map((distance) => cell - distance
 const users = allCells.map(() => []);
 
 for (const cell of allCells) {
-  boxOf(cell).own.push(cell);
+  boxOf(cell).directCells.push(cell);
   for (const used of usesOf(cell)) users[used].push(cell);
 }
 for (const box of boxes) {
@@ -45,18 +50,18 @@ for (const [number, view] of views.entries()) {
   view.inner = view.nodes.slice(0, view.inside);
   view.box.view ??= view;
 }
-// A focused view is a side door, so it is the last to be a box's home.
+// A box's `view` shows its inside, and its `home` is the first view that shows the box. A focused view comes last.
 for (const view of views[0].box.parent ? [...views.slice(1), views[0]] : views) {
   for (const box of [...view.inner, ...view.frames]) box.home ??= view;
 }
 
-/** Of all instances, in the program's order. */
+/** Returns the cells of all of a box's instances, in the program's order. */
 function cellsOf(box) {
   if (!box.cells) {
     box.cells = [];
     for (const pending = [box]; pending.length; ) {
       const part = pending.pop();
-      for (const cell of part.own) box.cells.push(cell);
+      for (const cell of part.directCells) box.cells.push(cell);
       for (const child of part.children) pending.push(child);
     }
     box.cells.sort((a, b) => a - b);
@@ -64,14 +69,14 @@ function cellsOf(box) {
   return box.cells;
 }
 
-/** Innermost first, starting with itself. */
+/** Returns a box or a row, and then its ancestors. */
 function chainOf(box) {
   const chain = [];
   for (; box; box = box.parent) chain.push(box);
   return chain;
 }
 
-/** Innermost first. */
+/** Returns the steps of a cell's call stack, innermost first. */
 function stackOf(cell) {
   const stack = [];
   for (let at = data.stackOfCell[cell] ?? -1; at >= 0; at = data.stacks[at][0]) stack.push(steps[data.stacks[at][1]]);

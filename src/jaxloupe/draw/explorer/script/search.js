@@ -5,22 +5,23 @@ let hits = [];
 let hitAt = 0;
 let hasVisitedHit = false;
 
-/** Each word is a test of a text. A shape may be written as Python prints it. */
+/** Returns a test of a text for each word of a query. A shape may be written as Python prints it. */
 function wordsOf(query) {
   const plain = query.toLowerCase().replace(/\(([\d\s,]+)\)/g, (_, dims) => `[${dims.replace(/,\s*$/, "")}]`).replace(/,\s+/g, ",");
   const written = query.toLowerCase().replace(/,\s+/g, ",").split(/\s+/).filter(Boolean);
   return plain.split(/\s+/).filter(Boolean).map((word, i) => (text) => {
-    const own = `${text} `.toLowerCase().replace(/, /g, ",");
+    const searched = `${text} `.toLowerCase().replace(/, /g, ",");
     // `model.py:12` is not `model.py:120`.
-    return /:\d+$/.test(word) ? own.includes(`${word} `) || own.includes(`${word},`) : own.includes(word) || own.includes(written[i] ?? word);
+    return /:\d+$/.test(word) ? searched.includes(`${word} `) || searched.includes(`${word},`) : searched.includes(word) || searched.includes(written[i] ?? word);
   });
 }
 
-/** For each stack, whether one of its steps passes. */
+/** Returns for each stack whether one of its steps passes. */
 function stacksWith(test) {
-  const [inSteps, found] = [steps.map(test), []];
-  for (const [outer, step] of data.stacks) found.push(inSteps[step] || found[outer]);
-  return found;
+  const stepPasses = steps.map(test);
+  const stackPasses = [];
+  for (const [outer, step] of data.stacks) stackPasses.push(stepPasses[step] || stackPasses[outer]);
+  return stackPasses;
 }
 
 function moduleHits(query) {
@@ -39,7 +40,10 @@ function operationHits(words, isModule) {
   const tests = words.map((has) => {
     const inFacts = facts.map((f) => has([f.title, f.types, ...f.attributes.flat(), f.backward ? "backward" : ""].join(" ")));
     const inStacks = stacksWith((step) => has(`${step.name} ${step.place} ${step.code}`));
-    return (cell) => (inFacts[data.factsOfCell[cell]] ? 2 : inStacks[data.stackOfCell[cell]] ? 1 : 0);
+    return (cell) => {
+      if (inFacts[data.factsOfCell[cell]]) return 2;
+      return inStacks[data.stackOfCell[cell]] ? 1 : 0;
+    };
   });
   const scores = allCells.map((cell) => tests.reduce((product, test) => product * test(cell), 1));
   // Operations come before the arrays that share their name or shape.
@@ -53,17 +57,17 @@ function operationHits(words, isModule) {
   }));
 }
 
-function found(query) {
+function hitsFor(query) {
   const words = wordsOf(query);
   if (!words.length) return [];
   const hasAll = (text) => words.every((has) => has(text));
   const modules = moduleHits(query);
   const labelled = modules.length ? [] : boxes.filter((box) => box.isNamed && hasAll(`${box.title} ${box.detail}`));
-  const said = remarks.filter(({ list, title, place, text }) => hasAll(list === "Kernels" ? title : `${title} ${place} ${text}`));
+  const matchingRemarks = remarks.filter(({ list, title, place, text }) => hasAll(list === "Kernels" ? title : `${title} ${place} ${text}`));
   const isExact = (remark) => remark.title.toLowerCase() === query.trim().toLowerCase();
   return [
     ...modules,
-    ...said.sort((a, b) => isExact(b) - isExact(a)).map((remark) => (
+    ...matchingRemarks.sort((a, b) => isExact(b) - isExact(a)).map((remark) => (
       { title: remark.title, note: joined(remark.place, remark.text), cells: remark.cells, visit: () => goToCells(remark.cells, remark) }
     )),
     ...labelled.map((box) => ({ title: box.title, note: joined(box.backward && "backward", box.detail), cells: cellsOf(box), visit: () => reveal(box) })),
@@ -72,7 +76,7 @@ function found(query) {
 }
 
 function runSearch() {
-  [hits, hitAt, hasVisitedHit] = [found(search.value), 0, false];
+  [hits, hitAt, hasVisitedHit] = [hitsFor(search.value), 0, false];
   go({ tab: search.value.trim() ? "Search" : "" });
 }
 

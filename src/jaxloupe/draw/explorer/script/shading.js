@@ -29,12 +29,14 @@ function byAmount(measure, groups) {
 
 function byDtype(groups) {
   const paintOf = (dtype) => data.paints.dtypes[dtype] ?? data.paints.plain;
-  const found = groups.map((cells) => (
-    [...grouped(cells.flatMap((cell) => factsOf(cell).dtypes), (dtype) => dtype)].sort((a, b) => b[1].length - a[1].length).map(([dtype]) => dtype)
-  ));
+  const commonestFirst = (cells) => {
+    const uses = grouped(cells.flatMap((cell) => factsOf(cell).dtypes), (dtype) => dtype);
+    return [...uses.keys()].sort((a, b) => uses.get(b).length - uses.get(a).length);
+  };
+  const dtypesOfGroups = groups.map(commonestFirst);
   return {
-    legend: [...new Set(found.map(([main]) => main ?? "none"))].sort().map((dtype) => [dtype, paintOf(dtype)]),
-    shades: found.map((dtypes) => [paintOf(dtypes[0]), dtypes.slice(0, 3).join(", ")]),
+    legend: [...new Set(dtypesOfGroups.map(([main]) => main ?? "none"))].sort().map((dtype) => [dtype, paintOf(dtype)]),
+    shades: dtypesOfGroups.map((dtypes) => [paintOf(dtypes[0]), dtypes.slice(0, 3).join(", ")]),
   };
 }
 
@@ -45,8 +47,10 @@ function byEdit(groups) {
     const edits = cells.flatMap((cell) => editsAt.get(cell) ?? []);
     if (!edits.length) return [plain, ""];
     const paint = edits.every((edit) => edit.kind === edits[0].kind) ? data.paints[edits[0].kind] : changed;
-    const values = edits[0].kind === "changed" && edits[0].text.split(": ").at(-1);
-    return [paint, edits.length > 1 ? counted(edits.length, "edit") : values && values.length < 24 ? values : edits[0].title];
+    if (edits.length > 1) return [paint, counted(edits.length, "edit")];
+    const [{ kind, title, text }] = edits;
+    const values = kind === "changed" ? text.split(": ").at(-1) : "";
+    return [paint, values && values.length < 24 ? values : title];
   };
   return { legend: [["same", plain], ["added", added], ["changed", changed], ["follows a removal", removed]], shades: groups.map(shade) };
 }
@@ -60,13 +64,13 @@ if (lists.has("Edits")) shadings.set("edits", byEdit);
 if (views[0].shades) shadings.set(data.shade, () => state.view);
 
 function svgElement(tag, attributes, ...content) {
-  const made = document.createElementNS(svg.namespaceURI, tag);
-  for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, value);
-  made.append(...content);
-  return made;
+  const node = document.createElementNS(svg.namespaceURI, tag);
+  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
+  node.append(...content);
+  return node;
 }
 
-/** On the node's lower edge, where it needs no room in the layout. */
+/** Returns a note that sits on a node's lower edge, where it needs no room in the layout. */
 function badge(note, shape) {
   const [width, right, bottom] = [note.length * 5.4 + 10, shape.x + shape.width + 4, shape.y + shape.height];
   return svgElement("g", { class: "badge" },

@@ -5,7 +5,7 @@ for (const row of rows) {
   row.parent = rows[row.parent];
   row.parent?.children.push(row);
 }
-// Level by level, as far as fits without scrolling.
+// Rows start open level by level, as far as fits without scrolling.
 for (let level = rows.slice(0, 1), shown = 1; level.length; level = level.flatMap((row) => row.children)) {
   shown += level.flatMap((row) => row.children).length;
   for (const row of level) row.isOpen = shown <= 11 || !row.parent;
@@ -14,7 +14,7 @@ let sortedBy = null;
 let currentRow = null;
 let followed = null;
 
-/** The innermost row that holds all of a box's operations. */
+/** Returns the innermost row that holds all of a box's operations. */
 function rowOf(box) {
   const [first, ...others] = [...new Set(shownCells(box).map((cell) => rows[data.rowOfCell[cell]]))].filter(Boolean).map(chainOf);
   return first?.find((row) => others.every((chain) => chain.includes(row)));
@@ -49,10 +49,10 @@ function summaryLines(row, depth) {
   name.title = joined(row.name, row.about);
   const figures = row.figures.map((figure, column) => {
     const unit = data.outline.columns[column][1];
-    const made = element("td", figure ? inUnits[unit](figure).replace("bytes", "B") : "");
-    if (unit !== "seconds") made.title = inFull(figure);
-    made.style.setProperty("--share", `${(100 * figure) / rows[0].figures[column]}%`);
-    return made;
+    const cell = element("td", figure ? inUnits[unit](figure).replace("bytes", "B") : "");
+    if (unit !== "seconds") cell.title = inFull(figure);
+    cell.style.setProperty("--share", `${(100 * figure) / rows[0].figures[column]}%`);
+    return cell;
   });
   const line = element("tr", [name, ...figures]);
   if (row === currentRow) line.setAttribute("aria-current", "true");
@@ -64,12 +64,12 @@ function summaryTable() {
   followBox();
   const heading = (text, column) => {
     const sign = sortedBy?.column === column ? sortedBy.sign : 0;
-    const made = element("th", button(text, () => {
+    const cell = element("th", button(text, () => {
       sortedBy = column < 0 ? null : { column, sign: sign < 0 ? 1 : -1 };
       showTabs();
     }));
-    if (sign) made.setAttribute("aria-sort", sign < 0 ? "descending" : "ascending");
-    return made;
+    if (sign) cell.setAttribute("aria-sort", sign < 0 ? "descending" : "ascending");
+    return cell;
   };
   const head = element("tr", [heading("name", -1), ...data.outline.columns.map(([text], column) => heading(text, column))]);
   return [element("table", [element("thead", head), element("tbody", summaryLines(rows[0], 0))]), element("p", data.outline.note)];

@@ -1,0 +1,88 @@
+"""Building the tree of layers from the origins of a graph's operations.
+
+The tree knows no framework. It reads the `ModuleRef` steps of each origin: their paths, their classes and the weights
+that were seen in them. Whatever leaves such steps has layers in every table and picture.
+"""
+
+from __future__ import annotations
+
+from jaxloupe.core import traits
+from jaxloupe.core.cells import Cell, Cells
+from jaxloupe.core.graph import once
+from jaxloupe.core.grouping import grouped
+from jaxloupe.core.layers.layer import Layer, LayerCall, Position
+from jaxloupe.core.layers.parameters import ParameterFinder
+from jaxloupe.core.origin import Origin
+from jaxloupe.core.paths import Path
+
+
+class LayerTree:
+    """The layers of a graph, nested as they call each other. A layer has a node under each of its callers."""
+
+    def __init__(self, cells: Cells) -> None:
+        self.root = Layer(())
+        self.starts = _first_positions(cells)
+        """For each origin, where its first operation runs."""
+        for origin, position in self.starts.items():
+            self._add_layers(origin, position)
+        layers = list(self.root.walk())[1:]
+        self._by_path = grouped(layers, lambda layer: layer.path)
+
+        finder = ParameterFinder(cells, layers)
+        self.parameters = finder.parameters()
+        self.has_computed_weights = finder.has_computed_weights
+        """Whether some weights lead back to no stored array, so that the count of parameters is not sure."""
+        for parameter in self.parameters:
+            self._owner(parameter.path).parameters.append(parameter)
+        for layer in layers:
+            layer.stack_size = finder.stack_size(layer)
+
+    def _add_layers(self, origin: Origin, position: Position) -> None:
+        layer = self.root
+        for module in origin.modules:
+            # A module that calls another of its methods is still one layer.
+            if module.layer_path != layer.path:
+                layer = layer.child(module.layer_path, module.class_name)
+            layer.calls.setdefault(id(module.seen), LayerCall(module, origin))
+            layer.note_operation(position)
+
+    def _owner(self, path: Path) -> Layer:
+        """Returns the innermost layer on a parameter's path that the program calls, at its first call."""
+        for length in range(len(path), 0, -1):
+            if path[:length] in self._by_path:
+                return self._by_path[path[:length]][0]
+        return self.root
+
+    def layers_at(self, path: Path) -> list[Layer]:
+        """Returns the nodes of one layer, in call order."""
+        return self._by_path.get(path, [])
+
+    def layer_of(self, origin: Origin) -> Layer:
+        """Returns the innermost layer around an operation, or the root. The origin may be from another stage."""
+        layer, modules = self.root, origin.modules
+        for module in modules:
+            layer = layer.children.get(module.layer_path, layer)
+        if layer is self.root and modules:
+            # XLA can lose the callers of an operation.
+            return next(iter(self.layers_at(modules[-1].layer_path)), self.root)
+        return layer
+
+
+@once
+def layers_of(cells: Cells) -> LayerTree:
+    """Returns the tree, which is built once for each graph. Its readers must not change it."""
+    return LayerTree(cells)
+
+
+def _first_positions(cells: Cells) -> dict[Origin, Position]:
+    loop_depths: dict[Cell | None, int] = {None: 0}
+    starts: dict[Origin, tuple[bool, int, int]] = {}
+    for cell in reversed(cells.all):  # Callers come before their bodies in this order.
+        depth = loop_depths[cell.caller]
+        if cell.bodies:
+            loop_depths[cell] = depth + 1 if cell.node.op in traits.LOOPS else depth
+        if cell.count:
+            position = cell.origin.backward, -depth, cell.index
+            if cell.origin not in starts or position < starts[cell.origin]:
+                starts[cell.origin] = position
+    return {origin: Position(*position) for origin, position in starts.items()}
