@@ -21,9 +21,11 @@ class DotText:
         self._cluster_count = 0
 
     def node(self, name: str, lines: list[Line], paint: style.Paint, extra: str = "") -> None:
-        self._statements.append(f"{name} [label={label(tuple(lines))} {paint}{extra and ' '}{extra}]")
+        attributes = f"label={label(tuple(lines))} {paint} {extra}".rstrip()
+        self._statements.append(f"{name} [{attributes}]")
 
     def edge(self, tail: str, head: str, *attributes: str) -> None:
+        """Adds an edge, unless an equal one is there. Empty attributes are left out."""
         given = " ".join(filter(None, attributes))
         self._edges[f"{tail} -> {head} [{given}]" if given else f"{tail} -> {head}"] = None
 
@@ -32,6 +34,7 @@ class DotText:
         return len(self._edges)
 
     def open_box(self, lines: list[Line], paints: Sequence[style.Paint] = style.BOXES) -> None:
+        """Starts a frame. Nested frames take the two `paints` in turn."""
         title = label(tuple(lines), left=True)
         self._statements.append(
             f"subgraph cluster_{self._cluster_count} {{ graph [label={title} labeljust=l fontsize=11"
@@ -46,6 +49,7 @@ class DotText:
 
     def __str__(self) -> str:
         lines = style.preamble(self._label)
-        if effort := layout_effort(self.edge_count):
+        effort = layout_effort(self.edge_count)
+        if effort:
             lines.append(f"graph [{' '.join(f'{key}={value}' for key, value in effort.items())}]")
         return "\n  ".join(["digraph {", *lines, *self._statements, *self._edges]) + "\n}\n"

@@ -7,7 +7,7 @@ ROUGH_FROM = 2000
 
 
 def layout_effort(edge_count: int) -> dict[str, str]:
-    """Graph attributes that keep the layout to seconds."""
+    """Returns the graph attributes that keep the layout to seconds."""
     if edge_count <= 250:
         return {}
     if edge_count <= 700:

@@ -15,6 +15,8 @@ _ESCAPES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", '"': "&quot;",
 
 
 class Line(NamedTuple):
+    """One line of a label. With no size or colour, it has the graph's."""
+
     text: str
     size: int = 0
     color: str = ""
@@ -30,12 +32,12 @@ def shortened(text: str, limit: int = MAX_LENGTH) -> str:
 
 
 def escaped(text: str) -> str:
-    shown = shortened(printable(shortened(text)))
+    shown = shortened(printable(shortened(text)))  # Escapes make a text longer again.
     return shown.translate(_ESCAPES).encode("ascii", "xmlcharrefreplace").decode()
 
 
 def label_with_legend(title: str, swatches: Iterable[tuple[str, str]]) -> str:
-    """A title over a row of texts, each on its colour."""
+    """Returns a label with a title over a row of texts, each on its colour."""
     cells = [f'<td bgcolor="{fill}"><font point-size="9">{escaped(text)}</font></td>' for text, fill in swatches]
     legend = f'<table border="0" cellborder="1" color="#b8c1ca" cellpadding="4"><tr>{"".join(cells)}</tr></table>'
     rows = f"<tr><td><b>{escaped(title.strip() or '?')}</b></td></tr><tr><td>{legend}</td></tr>"
@@ -44,7 +46,7 @@ def label_with_legend(title: str, swatches: Iterable[tuple[str, str]]) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def label(lines: tuple[Line, ...], *, left: bool = False) -> str:
-    """An HTML-like label. Quoted labels will not do: Graphviz garbles entities past U+FFFF in them."""
+    """Returns an HTML-like label. Quoted labels will not do: Graphviz garbles entities past U+FFFF in them."""
     parts = []
     for text, size, color, bold in lines:
         if not text.strip():
@@ -54,7 +56,7 @@ def label(lines: tuple[Line, ...], *, left: bool = False) -> str:
         parts.append(f"<font{style}>{part}</font>" if style else part)
     if len(parts) < 2:
         return f"<{parts[0]}>" if parts else '""'
-    # Lines parted by <br/> touch, and sit above the middle.
+    # Lines separated by <br/> touch, and sit above the middle.
     cell = '<td align="left">' if left else "<td>"
     rows = "".join(f"<tr>{cell}{part}</td></tr>" for part in parts)
     return f'<<table border="0" cellspacing="0" cellpadding="1">{rows}</table>>'

@@ -45,24 +45,25 @@ _INSTALL_COMMANDS = {
 }
 
 
-class _Limit(NamedTuple):
+class _TimeLimit(NamedTuple):
     """One time limit over all the runs of a layout."""
 
     seconds: float | None
     edge_count: int
     start: float
 
-    def left(self) -> float | None:
+    def seconds_left(self) -> float | None:
         return None if self.seconds is None else max(self.start + self.seconds - time.monotonic(), 0)
 
 
 @status(_ACTIVITY)
 def lay_out(source: str, output_format: str, timeout: float | None = DEFAULT_TIMEOUT) -> bytes:
-    """What `dot -T<output_format>` gives for `source`. Attributes in the source win over our defaults."""
+    """Returns what `dot -T<output_format>` gives for `source`. Attributes in the source win over our defaults."""
     edge_count = source.count("->")
-    effort, page = layout_effort(edge_count), _PNG_DEFAULTS if output_format == "png" else {}
+    effort = layout_effort(edge_count)
+    page = _PNG_DEFAULTS if output_format == "png" else {}
     rest, long_edges = without_long_edges(source) if edge_count > ROUGH_FROM else (source, [])
-    limit = _Limit(timeout, edge_count, time.monotonic())
+    limit = _TimeLimit(timeout, edge_count, time.monotonic())
     if not long_edges:
         return _run(source, output_format, effort | page, limit)
     placed = _run(rest, "dot", effort, limit).decode(errors="replace")
@@ -71,78 +72,93 @@ def lay_out(source: str, output_format: str, timeout: float | None = DEFAULT_TIM
 
 
 def svgs_of(sources: Iterator[str], timeout: float | None, meanwhile: Callable[[], object]) -> list[str]:
-    """Many of our own graphs, in a few batches, since starting Graphviz takes longer than a small layout.
+    """Returns the SVG of many of our own graphs.
 
-    It works on each batch while the next is made, and on the last during `meanwhile`. Batches overlap, so all
-    have ended or failed within `timeout` of the last one's start.
+    They go in a few batches, since starting Graphviz takes longer than a small layout. It works on each batch while
+    the next is made, and on the last while `meanwhile` runs. Batches overlap, so all have ended or failed within
+    `timeout` of the last one's start.
     """
 
-    def from_here(count: int) -> list[str]:
-        if not (batch := list(itertools.islice(sources, count))):
+    def remaining_svgs(batch_size: int) -> list[str]:
+        batch = list(itertools.islice(sources, batch_size))
+        if not batch:
             meanwhile()
             return []
-        joined, later = bundled_dot.NEXT_GRAPH.join(batch), list[str]()
-        limit = _Limit(timeout, joined.count("->"), time.monotonic())
-        pages = _run(joined, "svg", {}, limit, lambda: later.extend(from_here(4 * count))).decode().split("</svg>")[:-1]
+        later: list[str] = []
+
+        def draw_later_batches() -> None:
+            later.extend(remaining_svgs(4 * batch_size))
+
+        source = bundled_dot.NEXT_GRAPH.join(batch)
+        limit = _TimeLimit(timeout, source.count("->"), time.monotonic())
+        pages = _run(source, "svg", {}, limit, draw_later_batches).decode().split("</svg>")[:-1]
         if len(pages) != len(batch):
             raise JaxloupeError(f"Graphviz drew {len(pages)} of {len(batch)} graphs.")
         return [page + "</svg>" for page in pages] + later
 
     with status(_ACTIVITY):
-        return from_here(_FIRST_BATCH)
+        return remaining_svgs(_FIRST_BATCH)
 
 
 @contextlib.contextmanager
 def _running(command: list[str], env: Any, source: str) -> Iterator[tuple[subprocess.Popen[bytes], IO[bytes]]]:
-    """The child and its output. It gets files, since on a pipe it would wait while we do other work."""
+    """Starts Graphviz, and yields it with its output file. On a pipe it would wait while we do other work."""
     with contextlib.ExitStack() as stack:
         try:
-            given, drawn = stack.enter_context(TemporaryFile()), stack.enter_context(TemporaryFile())
-            given.write(source.encode())
-            given.seek(0)
-            child = stack.enter_context(subprocess.Popen(command, stdin=given, stdout=drawn, stderr=PIPE, env=env))
+            stdin = stack.enter_context(TemporaryFile())
+            stdout = stack.enter_context(TemporaryFile())
+            stdin.write(source.encode())
+            stdin.seek(0)
+            child = stack.enter_context(subprocess.Popen(command, stdin=stdin, stdout=stdout, stderr=PIPE, env=env))
         except OSError as error:
             raise JaxloupeError(f"Could not start Graphviz as {command[0]}: {error.strerror}.") from error
         stack.callback(child.kill)
-        yield child, drawn
+        yield child, stdout
 
 
 def _run(
-    source: str, output_format: str, defaults: dict[str, str], limit: _Limit, meanwhile: Callable[[], object] = object
+    source: str,
+    output_format: str,
+    defaults: dict[str, str],
+    limit: _TimeLimit,
+    meanwhile: Callable[[], object] = lambda: None,
 ) -> bytes:
+    """Runs the system's `dot`, or else the bundled one, and calls `meanwhile` while it works."""
     arguments = [f"-T{output_format}", *(f"-G{key}={value}" for key, value in defaults.items())]
     system_dot = shutil.which("dot")
     command, env = ([system_dot], None) if system_dot else script_command(bundled_dot)
-    with _running(command + arguments, env, source) as (done, drawn):
+    with _running(command + arguments, env, source) as (child, stdout):
         meanwhile()
         try:
-            stderr = done.communicate(timeout=limit.left() if done.poll() is None else None)[1]
+            # A layout that has finished is not late, however long `meanwhile` took.
+            _, stderr = child.communicate(timeout=limit.seconds_left() if child.poll() is None else None)
         except subprocess.TimeoutExpired:
             raise LayoutTimeoutError(
                 f"Graphviz did not lay out this graph of {limit.edge_count:,} edges within the time limit of"
                 f" {limit.seconds:g} s. Allow a larger `timeout`, or fold the graph with `Program.draw`."
             ) from None
-        drawn.seek(0)
-        output = drawn.read()
+        stdout.seek(0)
+        output = stdout.read()
 
     complaint = _complaint(stderr)
-    if not system_dot and done.returncode == bundled_dot.UNAVAILABLE:
+    if not system_dot and child.returncode == bundled_dot.UNAVAILABLE:
         raise GraphvizMissingError(
             f"Drawing needs Graphviz, but there is no `dot` on the PATH and pygraphviz did not load ({complaint})."
             f" Install it with `{install_command()}`. Files ending in .gv need no Graphviz."
         )
-    if done.returncode != 0 and _ROUTING_FAILED.search(complaint) and defaults.get("splines") != "line":
+    if child.returncode != 0 and _ROUTING_FAILED.search(complaint) and defaults.get("splines") != "line":
         return _run(source, output_format, defaults | {"splines": "line"}, limit)
-    if done.returncode != 0 or not output:
-        cause = complaint or (f"it ended with status {done.returncode}" if done.returncode else "no graph in it")
+    if child.returncode != 0 or not output:
+        cause = complaint or (f"it ended with status {child.returncode}" if child.returncode else "no graph in it")
         raise JaxloupeError(f"Graphviz could not draw this DOT text: {cause}")
     return output
 
 
 def _complaint(stderr: bytes) -> str:
+    """Returns Graphviz's first error, or else the last line that it printed."""
     lines = [line.strip() for line in stderr.decode(errors="replace").splitlines() if line.strip()]
     errors = [line for line in lines if line.startswith("Error")]
-    return (errors[0] if errors else lines[-1] if lines else "")[:300]
+    return next(iter(errors or lines[-1:]), "")[:300]
 
 
 def install_command() -> str:
@@ -150,5 +166,7 @@ def install_command() -> str:
     with contextlib.suppress(OSError):
         release = platform.freedesktop_os_release()
         systems += [release["ID"], *release.get("ID_LIKE", "").split()]
-    known = (_INSTALL_COMMANDS[system] for system in systems if system in _INSTALL_COMMANDS)
-    return next(known, "conda install -c conda-forge graphviz")
+    for system in systems:
+        if system in _INSTALL_COMMANDS:
+            return _INSTALL_COMMANDS[system]
+    return "conda install -c conda-forge graphviz"

@@ -85,7 +85,7 @@ class Picture:
         return page_of(self._page, svg, self._answers, source_text, timeout)
 
     def to_graphviz(self) -> graphviz.Source:
-        """The same DOT text as an object of the `graphviz` package."""
+        """Returns the same DOT text as an object of the `graphviz` package."""
         import graphviz
 
         return graphviz.Source(self.source)
@@ -130,17 +130,21 @@ def write_graph(
         raise ValueError(f"timeout must be a positive number of seconds or None, not {timeout!r}.")
     timeout = None if timeout == math.inf else timeout
     path = checked_path(path)
-    if isinstance(graph, Graph):
-        is_explorer = path.suffix.lower() == ".html"
-        graph = (
-            Picture(fitted_page(Folder(cells_of(main_region(graph))), DEFAULT_BUDGET), "")
-            if is_explorer
-            else graph.to_dot()
-        )
-    return (Picture(graph, path.stem) if isinstance(graph, str) else graph)._write(path, timeout)
+    return _picture_of(graph, path)._write(path, timeout)
+
+
+def _picture_of(graph: str | Graph | Picture, path: Path) -> Picture:
+    if isinstance(graph, Picture):
+        return graph
+    if isinstance(graph, str):
+        return Picture(graph, path.stem)
+    if path.suffix.lower() == ".html":
+        return Picture(fitted_page(Folder(cells_of(main_region(graph))), DEFAULT_BUDGET), "")
+    return Picture(graph.to_dot(), path.stem)
 
 
 def checked_path(given: str | os.PathLike[str]) -> Path:
+    """Returns the path if its suffix names a format and it can be written."""
     path = Path(given)
     if path.suffix.lower() not in _TEXT_SUFFIXES + _DRAWN_SUFFIXES:
         choices = ", ".join(_TEXT_SUFFIXES + _DRAWN_SUFFIXES)

@@ -2,18 +2,28 @@
 
 from __future__ import annotations
 
+import dataclasses
 import html
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from jaxloupe.core.text import printable
 
-_ROW, _CHARACTER, _WIDTH, _TOP, _GAP = 15, 6.3, 330, 52, 46
+# Sizes are in pixels.
+_ROW_HEIGHT = 15
+_CHARACTER_WIDTH = 6.3
+_PANEL_WIDTH = 330
+_PANEL_GAP = 46
+_TOP = 52
 _MAX_LABEL = 44
-_COLORS = {False: "#2b8cc8", True: "#e07b28"}
+_MAX_TICKS = 7
+_MAX_LIMIT_DISTANCE = 1e8
+
+_FORWARD_COLOR, _BACKWARD_COLOR, _WARNING_COLOR = "#2b8cc8", "#e07b28", "#d62f2f"
 _STYLE = 'font-family="Arial,Helvetica,sans-serif" style="max-width:100%;height:auto"'
-_BAD = "#d62f2f"
+_KEY = "A bar spans the magnitudes that are not zero. The dot is the RMS, and × marks a NaN or an infinity."
 
 
 class Range(NamedTuple):
@@ -25,70 +35,104 @@ class Range(NamedTuple):
     nonfinite: int
 
 
+@dataclasses.dataclass(frozen=True)
+class _Panel:
+    """The plot of one pass, with a logarithmic axis between two powers of ten."""
+
+    backward: bool
+    left: float
+    bottom: float
+    low_power: int
+    high_power: int
+
+    @property
+    def color(self) -> str:
+        return _BACKWARD_COLOR if self.backward else _FORWARD_COLOR
+
+    def x(self, magnitude: float) -> float:
+        power = math.log10(max(magnitude, 10.0**self.low_power))
+        return self.left + _PANEL_WIDTH * (power - self.low_power) / (self.high_power - self.low_power)
+
+
 def range_plot(ranges: Sequence[Range], limits: Mapping[str, tuple[float, float]]) -> str:
-    """An SVG with one line for each label, and a panel for each pass. Its text has the colour of the page's."""
-    rows: dict[tuple[str, int], dict[bool, Range]] = {}
-    for backward in (False, True):
-        seen: dict[str, int] = {}
-        for own in (own for own in (reversed(ranges) if backward else ranges) if own.backward == backward):
-            seen[own.label] = seen.get(own.label, 0) + 1
-            rows.setdefault((own.label, seen[own.label]), {})[backward] = own
-    sizes = [size for own in ranges if own.largest > 0 for size in (own.smallest, own.largest)] or [1.0]
-    # The limits of a wide type are far from any healthy value, and would squeeze the bars.
-    near = {
-        name: [limit for limit in pair if min(sizes) / 1e8 < limit < max(sizes) * 1e8] for name, pair in limits.items()
-    }
-    extent = [*sizes, *(limit for pair in near.values() for limit in pair)]
-    low, high = math.floor(math.log10(min(extent)) - 0.3), math.ceil(math.log10(max(extent)) + 0.3)
+    """Returns an SVG with a row for each label and a panel for each pass. Its text has the colour of the page's."""
+    rows = _rows(ranges)
+    magnitudes = [end for entry in ranges if entry.largest > 0 for end in (entry.smallest, entry.largest)] or [1.0]
+    near_limits = _near_limits(limits, min(magnitudes), max(magnitudes))
+    extent = [*magnitudes, *(limit for _, limit in near_limits)]
+    low_power = math.floor(math.log10(min(extent)) - 0.3)
+    high_power = math.ceil(math.log10(max(extent)) + 0.3)
+
     labels = [_shortened(label) for label, _ in rows]
-    left, bottom = max(map(len, labels), default=0) * _CHARACTER + 12, _TOP + _ROW * len(rows)
-    parts = [_text(left - 8, _TOP + _ROW * (i + 0.75), label, "end") for i, label in enumerate(labels)]
-    passes = sorted({own.backward for own in ranges})
-    for panel, backward in enumerate(passes):
-        start = left + panel * (_WIDTH + _GAP)
+    left = max(map(len, labels), default=0) * _CHARACTER_WIDTH + 12
+    bottom = _TOP + _ROW_HEIGHT * len(rows)
+    parts = [_text(left - 8, _TOP + _ROW_HEIGHT * (number + 0.75), label, "end") for number, label in enumerate(labels)]
+    passes = sorted({entry.backward for entry in ranges})
+    for position, backward in enumerate(passes):
+        panel = _Panel(backward, left + position * (_PANEL_WIDTH + _PANEL_GAP), bottom, low_power, high_power)
+        parts += _axes(panel, near_limits)
+        for number, row in enumerate(rows.values()):
+            if backward in row:
+                parts.append(_bar(row[backward], panel, _TOP + _ROW_HEIGHT * (number + 0.5)))
+    parts.append(_text(left, bottom + 32, _KEY, "start"))
 
-        def x(size: float, start: float = start) -> float:
-            return start + _WIDTH * (math.log10(max(size, 10.0**low)) - low) / (high - low)
-
-        parts.append(
-            _text(start + _WIDTH / 2, 13, "gradients" if backward else "outputs", "middle", _COLORS[backward], 13)
-        )
-        step = math.ceil((high - low) / 7)
-        for power in range(-(-low // step) * step, high + 1, step):
-            parts.append(_line(x(10.0**power), _TOP, bottom, 'opacity=".15"'))
-            parts += [
-                _text(x(10.0**power), y, f"1e{power}" if power else "1", "middle") for y in (_TOP - 5, bottom + 13)
-            ]
-        for name, pair in near.items():
-            for limit in pair:
-                parts.append(_line(x(limit), _TOP, bottom, f'color="{_BAD}" stroke-dasharray="4 3"'))
-                parts.append(_text(x(limit), _TOP - 19, name, "middle", _BAD))
-        for i, row in enumerate(rows.values()):
-            if own := row.get(backward):  # type: ignore[assignment]
-                parts.append(_bar(own, x, _TOP + _ROW * (i + 0.5), start + _WIDTH))
-    key = "A bar spans the magnitudes that are not zero. The dot is the RMS, and × marks a NaN or an infinity."
-    parts.append(_text(left, bottom + 32, key, "start"))
-    width, height = max(left + len(passes) * (_WIDTH + _GAP), left + len(key) * 5.2), bottom + 40
+    width = left + max(len(passes) * (_PANEL_WIDTH + _PANEL_GAP), len(_KEY) * 5.2)
     return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width:.0f}" viewBox="0 0 {width:.0f} {height}" {_STYLE}>'
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width:.0f}" viewBox="0 0 {width:.0f} {bottom + 40}" {_STYLE}>'
         f"{''.join(parts)}</svg>"
     )
 
 
-def _bar(own: Range, x: Callable[[float], float], y: float, end: float) -> str:
-    color, parts = _COLORS[own.backward], []
-    if own.largest > 0:
-        width = max(x(own.largest) - x(own.smallest), 1)
-        parts.append(
-            f'<rect x="{x(own.smallest):.1f}" y="{y - 3}" width="{width:.1f}" height="6" fill="{color}" opacity=".45"/>'
-        )
-        parts.append(f'<circle cx="{x(own.rms):.1f}" cy="{y}" r="3.2" fill="{color}"/>')
-    elif not own.nonfinite:
-        parts.append(_text(x(0) + 2, y + 4, "all zero", "start", color))
-    if own.nonfinite:
-        parts.append(_text(end + 3, y + 5, "×", "start", _BAD, 15))
-    tip = f"{own.label}: {own.smallest:.3g} to {own.largest:.3g}, RMS {own.rms:.3g}, {own.nonfinite:,} not finite"
-    return f"<g><title>{html.escape(printable(tip))}</title>{''.join(parts)}</g>"
+def _rows(ranges: Sequence[Range]) -> dict[tuple[str, int], dict[bool, Range]]:
+    """Pairs each output with its gradient, by its label and which call of that label it is."""
+    forward = [entry for entry in ranges if not entry.backward]
+    backward = [entry for entry in reversed(ranges) if entry.backward]
+    rows: dict[tuple[str, int], dict[bool, Range]] = {}
+    calls: Counter[tuple[str, bool]] = Counter()
+    for entry in (*forward, *backward):
+        calls[entry.label, entry.backward] += 1
+        rows.setdefault((entry.label, calls[entry.label, entry.backward]), {})[entry.backward] = entry
+    return rows
+
+
+def _near_limits(limits: Mapping[str, tuple[float, float]], smallest: float, largest: float) -> list[tuple[str, float]]:
+    """The limits of a wide type are far from any healthy value, and would squeeze the bars."""
+    near = []
+    for dtype, pair in limits.items():
+        for limit in pair:
+            if smallest / _MAX_LIMIT_DISTANCE < limit < largest * _MAX_LIMIT_DISTANCE:
+                near.append((dtype, limit))
+    return near
+
+
+def _axes(panel: _Panel, limits: list[tuple[str, float]]) -> list[str]:
+    title = "gradients" if panel.backward else "outputs"
+    parts = [_text(panel.left + _PANEL_WIDTH / 2, 13, title, "middle", panel.color, 13)]
+    step = math.ceil((panel.high_power - panel.low_power) / _MAX_TICKS)
+    for power in range(math.ceil(panel.low_power / step) * step, panel.high_power + 1, step):
+        x, tick = panel.x(10.0**power), f"1e{power}" if power else "1"
+        parts.append(_line(x, _TOP, panel.bottom, 'opacity=".15"'))
+        parts += [_text(x, _TOP - 5, tick, "middle"), _text(x, panel.bottom + 13, tick, "middle")]
+    for dtype, limit in limits:
+        parts.append(_line(panel.x(limit), _TOP, panel.bottom, f'color="{_WARNING_COLOR}" stroke-dasharray="4 3"'))
+        parts.append(_text(panel.x(limit), _TOP - 19, dtype, "middle", _WARNING_COLOR))
+    return parts
+
+
+def _bar(entry: Range, panel: _Panel, y: float) -> str:
+    color, parts = panel.color, []
+    if entry.largest > 0:
+        start = panel.x(entry.smallest)
+        width = max(panel.x(entry.largest) - start, 1)
+        parts.append(f'<rect x="{start:.1f}" y="{y - 3}" width="{width:.1f}" height="6" fill="{color}" opacity=".45"/>')
+        parts.append(f'<circle cx="{panel.x(entry.rms):.1f}" cy="{y}" r="3.2" fill="{color}"/>')
+    elif not entry.nonfinite:
+        parts.append(_text(panel.left + 2, y + 4, "all zero", "start", color))
+    if entry.nonfinite:
+        parts.append(_text(panel.left + _PANEL_WIDTH + 3, y + 5, "×", "start", _WARNING_COLOR, 15))
+    span = f"{entry.smallest:.3g} to {entry.largest:.3g}"
+    tooltip = f"{entry.label}: {span}, RMS {entry.rms:.3g}, {entry.nonfinite:,} not finite"
+    return f"<g><title>{html.escape(printable(tooltip))}</title>{''.join(parts)}</g>"
 
 
 def _shortened(label: str) -> str:

@@ -13,17 +13,17 @@ _MAX_ROWS = 6
 
 
 def without_long_edges(source: str) -> tuple[str, list[str]]:
-    """The rest of the text, and those statements. Only an edge that has a line to itself is found."""
+    """Returns the text without its long edges, and their statements. Only an edge alone on its line is found."""
     rows = _rows(_EDGE.findall(source))
-    long: list[str] = []
+    long_edges: list[str] = []
 
     def kept(edge: re.Match[str]) -> str:
         if rows.get(edge[2], 0) - rows.get(edge[1], 0) <= _MAX_ROWS:
             return edge[0]
-        long.append(edge[0])
+        long_edges.append(edge[0])
         return f"{edge[1]}; {edge[2]}"
 
-    return _EDGE.sub(kept, source), long
+    return _EDGE.sub(kept, source), long_edges
 
 
 def with_edges(placed: str, edges: list[str]) -> str:
@@ -33,7 +33,7 @@ def with_edges(placed: str, edges: list[str]) -> str:
 
 
 def _rows(edges: list[tuple[str, str]]) -> dict[str, int]:
-    """About where Graphviz would put each node. Empty if the graph has a cycle."""
+    """Returns roughly the row in which Graphviz would put each node, or nothing if the graph has a cycle."""
     tails, heads = defaultdict(list), defaultdict(list)
     for tail, head in edges:
         tails[head].append(tail)
@@ -45,7 +45,7 @@ def _rows(edges: list[tuple[str, str]]) -> dict[str, int]:
     rows: dict[str, int] = {}
     for node in order:
         rows[node] = max((rows[tail] + 1 for tail in tails[node]), default=0)
-    for node in reversed(order):
+    for node in reversed(order):  # A node with no more inputs than users moves down to its first user.
         if len(heads[node]) >= len(tails[node]):
             rows[node] = min(rows[head] for head in heads[node]) - 1
     return rows

@@ -46,15 +46,17 @@ _MAX_ATTRIBUTES = 4
 
 
 def is_heavy(node: Node) -> bool:
+    """Returns whether a node is a product, a convolution or other work that is likely to dominate."""
     return node.op in traits.HEAVY
 
 
 def is_quiet(node: Node) -> bool:
+    """Returns whether a node computes nothing, as a constant, a cast or a reshape does."""
     return node.kind == "constant" or node.op in traits.REARRANGING
 
 
 def is_plain(node: Node) -> bool:
-    """Whether it is arithmetic so common that it says little of what a function does."""
+    """Returns whether a node is arithmetic so common that it says little of what a function does."""
     return node.op in traits.COMMONPLACE
 
 
@@ -71,6 +73,7 @@ def paint_of(node: Node) -> Paint:
 
 
 def order_matters(node: Node) -> bool:
+    """Returns whether the edges into a node need the numbers of its operands."""
     wired = {operand for operand in node.operands if not isinstance(operand, str)}
     return len(wired) > 1 and node.op not in traits.ORDER_FREE
 
@@ -81,10 +84,10 @@ def types_text(types: Sequence[str]) -> str:
 
 
 def title_of(node: Node) -> str:
-    """Literal operands are written in, with a dot for each operand that an edge brings: `sub(1.0, •)`."""
+    """Returns a node's name with its literal operands, and a dot for each that an edge brings: `sub(1.0, •)`."""
     if node.kind != "operation":
-        literal = node.operands and isinstance(node.operands[0], str)
-        return f"{node.name} = {node.operands[0]}" if literal else node.name or node.op
+        is_literal_result = node.operands and isinstance(node.operands[0], str)
+        return f"{node.name} = {node.operands[0]}" if is_literal_result else node.name or node.op
     title = f"{node.op} {node.name}" if node.name else node.op
     if any(isinstance(operand, str) for operand in node.operands):
         title += f"({', '.join(operand if isinstance(operand, str) else '•' for operand in node.operands)})"

@@ -18,7 +18,7 @@ class Graph:
         self._main = main
 
     def to_dot(self) -> str:
-        """The whole graph as Graphviz source: pure ASCII, and the same in every process.
+        """Returns the whole graph as Graphviz source: pure ASCII, and the same in every process.
 
         A body that is called from several places is drawn once, beside the rest.
         """
@@ -48,6 +48,7 @@ class _WholeGraph:
 
         # Copying a shared body to each call site could grow the text exponentially.
         self._shared: dict[Region, tuple[str, int]] = {}
+        """The title and the number of callers of each body that is drawn apart."""
         name_counts: Counter[str] = Counter()
         for region, count in calls.items():
             if count > 1:
@@ -78,15 +79,15 @@ class _WholeGraph:
                     lines.append(Line(f"{body.role}: {self._shared[body.region][0]}", 9, style.MUTED))
                 else:
                     passed_on.update(self._write_body(region, node, name, body))
-            inner_input = node.kind == "input" and region is not self._main
-            self._dot.node(name, lines, style.QUIET if inner_input else style.paint_of(node))
+            is_body_input = node.kind == "input" and region is not self._main
+            self._dot.node(name, lines, style.QUIET if is_body_input else style.paint_of(node))
             numbered = style.order_matters(node)
             for position, operand in enumerate(node.operands):
                 if position not in passed_on:
                     self._write_edge(region, operand, name, f"headlabel={position}" if numbered else "")
 
     def _write_body(self, region: Region, node: Node, name: str, body: Body) -> list[int]:
-        """Operands flow into the box and its results into the node. Returns the operands so drawn."""
+        """Draws a body as a frame between a node's operands and the node. Returns the operands that lead into it."""
         role = f": {body.role}" if len(node.bodies) > 1 else ""
         self._dot.open_box([Line(f"{node.op} {node.name}".strip() + role, bold=True)])
         self._write_region(body.region)

@@ -13,12 +13,13 @@ Unit = Literal["count", "bytes", "seconds", "rms", "text"]
 
 
 class Measure(NamedTuple):
-    """A box has the sum of its cells' amounts, or of an RMS the largest."""
+    """A figure for each cell. A box has the sum of its cells' amounts, or for an RMS the largest."""
 
     name: str
     unit: Unit
     amounts: Mapping[Cell, float]
     doubtful: Collection[Cell] = ()
+    """The cells whose amounts are not exact."""
 
 
 class Remark(NamedTuple):
@@ -29,28 +30,30 @@ class Remark(NamedTuple):
     text: str
     cells: Sequence[Cell]
     kind: str = ""
-    """Of an edit: added, changed or removed."""
+    """For an edit: added, changed or removed."""
 
 
 class OutlineRow(NamedTuple):
     parent: int
+    """The number of the parent's row, or -1 for the total."""
     name: str
     about: str
+    """The class and the output."""
     figures: Sequence[float]
 
 
 class Outline(NamedTuple):
-    """The summary."""
+    """The summary at full depth."""
 
     columns: Sequence[tuple[str, Unit]]
     rows: Sequence[OutlineRow]
     row_of: Callable[[Cell], int]
-    """The innermost."""
+    """Gives the number of the innermost row that a cell is in, or -1."""
     note: str
 
 
 def _as_traced(frame: Frame) -> str:
-    """Only the name of a file that was read during a trace carries its text."""
+    """Returns the text of a frame's line, which only the name of a file that was read during a trace carries."""
     return frame.file.line_of(frame) if hasattr(frame.file, "line_of") else ""
 
 
@@ -58,8 +61,9 @@ def _as_traced(frame: Frame) -> str:
 class Answers:
     measures: list[Measure] = dataclasses.field(default_factory=list)
     lists: dict[str, list[Remark]] = dataclasses.field(default_factory=dict)
-    """By heading."""
+    """The remarks under each tab's heading."""
     outline: Outline | None = None
     shade: str = ""
     """The name of the shading to start with."""
     quote: Callable[[Frame], str] = _as_traced
+    """Gives the code to quote for a frame."""

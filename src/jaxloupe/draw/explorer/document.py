@@ -20,46 +20,50 @@ from jaxloupe.draw.explorer.views import Views
 from jaxloupe.draw.layout import svgs_of
 from jaxloupe.draw.page import Page
 
+# In the order that they run. They share one scope.
 _SCRIPTS = (
-    "program format instances links picture labels shading camera elements lists summary details search place input"
-    " start"
+    *("program", "format", "instances", "links", "picture", "labels", "shading", "camera", "elements"),
+    *("lists", "summary", "details", "search", "place", "input", "start"),
 )
-_MAX_PLAIN = 60_000
+_MAX_UNCOMPRESSED_LENGTH = 60_000
 
 
 def page_of(page: Page, svg: str, answers: Callable[[], Answers], source_text: bool, timeout: float | None) -> str:
-    """`svg` is the page's own drawing, which shows where scripts do not run."""
-    views, data = Views(page, source_text), dict[str, str]()
+    """Returns the explorer's HTML. `svg` is the page's own drawing, which shows where scripts do not run."""
+    views = Views(page, source_text)
+    data: dict[str, str] = {}
 
-    def describe() -> None:
-        data.update(_packed(ProgramData(page, views, answers(), source_text).as_json()))
+    def describe_program() -> None:
+        data.update(_serialized(ProgramData(page, views, answers(), source_text).as_json()))
 
-    pictures = list(map(slimmed, svgs_of(views.pictures(), timeout, meanwhile=describe)))
+    pictures = list(map(slimmed, svgs_of(views.pictures(), timeout, meanwhile=describe_program)))
+    # The page's own drawing was made with the strings that are to be left out.
     may_hold_text = not source_text and (views.hidden_keys or "Edits" in answers().lists)
-    still = pictures[0] if may_hold_text else slimmed(svg)
-    return _document(page.folder.title, still, data | _packed({"pictures": pictures}))
+    static_picture = pictures[0] if may_hold_text else slimmed(svg)
+    return _document(page.folder.title, static_picture, data | _serialized({"pictures": pictures}))
 
 
 def page_of_svg(title: str, svg: str) -> str:
+    """Returns the explorer's HTML for a drawing of DOT text that has no program behind it."""
     cleaned, data = read_foreign(printable(title), svg)
-    return _document(title, cleaned, _packed(data))
+    return _document(title, cleaned, _serialized(data))
 
 
-def _document(title: str, still: str, data: dict[str, str]) -> str:
-    # The files share one scope.
-    script = '"use strict";\n(async () => {\n' + "".join(_asset(f"script/{n}.js") for n in _SCRIPTS.split()) + "})();"
+def _document(title: str, static_picture: str, data: dict[str, str]) -> str:
+    code = "".join(_asset(f"script/{name}.js") for name in _SCRIPTS)
+    script = '"use strict";\n(async () => {\n' + code + "})();"
     return string.Template(_asset("explorer.html")).substitute(
         title=html.escape(printable(title)),
         style=_asset("explorer.css"),
         script=script,
         script_hash=_base64(hashlib.sha256(script.encode()).digest()),
-        picture=still,
+        picture=static_picture,
         data="{" + ",".join(f'"{key}":{value}' for key, value in data.items()) + "}",
     )
 
 
 def for_notebook(page: str, svg: str, title: str) -> str:
-    """An image, which a script swaps for the page in a frame of its own. Viewers that run no scripts keep it."""
+    """Returns an image, which a script swaps for the page in an iframe. Viewers that run no scripts keep the image."""
     image = f'<img alt="{html.escape(printable(title))}" src="data:image/svg+xml;base64,{_base64(svg.encode())}">'
     return (
         f'<div class="jaxloupe-explorer" data-page="{_base64(gzip.compress(page.encode(), 6, mtime=0))}">{image}</div>'
@@ -75,13 +79,13 @@ def _base64(content: bytes) -> str:
     return base64.b64encode(content).decode()
 
 
-def _packed(data: dict[str, Any]) -> dict[str, str]:
+def _serialized(data: dict[str, Any]) -> dict[str, str]:
     return {key: _inert_json(value) for key, value in data.items()}
 
 
 def _inert_json(value: Any) -> str:
-    """With no `<` in it, no name can end the script element that holds it. A large value is packed."""
+    """Returns JSON without a `<`, so that no name can end the script element around it. A large value is compressed."""
     text = json.dumps(value, separators=(",", ":"), check_circular=False)
-    if len(text) > _MAX_PLAIN:
+    if len(text) > _MAX_UNCOMPRESSED_LENGTH:
         return json.dumps({"packed": _base64(gzip.compress(text.encode(), 6, mtime=0))})
     return text.replace("<", "\\u003c")

@@ -11,10 +11,12 @@ from jaxloupe._compat import lowering
 from jaxloupe.core.graph import Region, regions
 from jaxloupe.stages.hlo.assignment import Assignment
 
+_MESH_PARAMS = ("mesh", "sharding", "dst_sharding")
+
 
 class Optimized(NamedTuple):
     graph: Region
-    """Its nodes are in the order that they run."""
+    """The main region, with its nodes in the order that they run."""
     donations: Mapping[int, int]
     """For each result that is written over a parameter, that parameter's number."""
     assignment: Callable[[], Assignment | None]
@@ -25,13 +27,17 @@ class Optimized(NamedTuple):
 
 
 def mesh_shapes(traced: jax.stages.Traced, jaxpr: Region, compiled: jax.stages.Compiled) -> list[dict[str, int]]:
-    """The user's meshes. Those that the code names come before those that only the data is on."""
-    holders: list[Any] = []
+    """Returns the axis sizes of the user's meshes. Those that the code names come before those of the data."""
+    meshes_and_shardings: list[Any] = []
     for region in regions(jaxpr):
         for node in region.nodes:
-            holders += [node.params[key] for key in ("mesh", "sharding", "dst_sharding") if key in node.params]
-    holders += [getattr(var.aval, "sharding", None) for var in traced.jaxpr.invars]
-    holders += lowering.shardings(compiled)
-    meshes = (getattr(holder, "mesh", holder) for holder in holders)
-    shapes = (mesh.shape_tuple for mesh in meshes if isinstance(mesh, jax.sharding.Mesh | jax.sharding.AbstractMesh))
-    return [{str(name): size for name, size in shape} for shape in dict.fromkeys(shapes) if shape]
+            meshes_and_shardings += [node.params[key] for key in _MESH_PARAMS if key in node.params]
+    meshes_and_shardings += [getattr(var.aval, "sharding", None) for var in traced.jaxpr.invars]
+    meshes_and_shardings += lowering.shardings(compiled)
+
+    shapes = []
+    for mesh_or_sharding in meshes_and_shardings:
+        mesh = getattr(mesh_or_sharding, "mesh", mesh_or_sharding)
+        if isinstance(mesh, jax.sharding.Mesh | jax.sharding.AbstractMesh) and mesh.shape_tuple:
+            shapes.append(mesh.shape_tuple)
+    return [{str(name): size for name, size in shape} for shape in dict.fromkeys(shapes)]
