@@ -86,9 +86,14 @@ def test_a_renamed_caller_is_announced(monkeypatch):
         assert jits.running_jit_call() is None
 
 
-def test_the_codes_that_checkify_has_issued():
-    errors = [checkify.checkify(lambda x: checkify.check(x > 0, "positive"))(-1.0)[0] for _ in range(2)]
-    first, second = (int(code) for error in errors for code in error._code.values())
-    is_code = jits.error_code_test()
-    assert is_code(first) == is_code(second) == (first != second)
-    assert not is_code(second + 1000)
+def test_the_operand_that_is_the_code_of_an_error():
+    def literals():
+        checked = checkify.checkify(lambda x: checkify.check(x > 0, "positive"))
+        values = []
+        for eqn in eqns(checked, -1.0):
+            operands = [atom for i, atom in enumerate(eqn.invars) if i != jits.error_code_position(eqn)]
+            values += [atom.val for atom in operands if hasattr(atom, "val")]
+        return values
+
+    assert literals() == literals() != []
+    assert [jits.error_code_position(eqn) for eqn in eqns(lambda x: jax.lax.select(x > 0, x, 1.0), 1.0)] == [None] * 2

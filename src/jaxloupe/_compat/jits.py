@@ -14,6 +14,7 @@ import jax
 import numpy as np
 from jax.api_util import debug_info
 from jax.experimental.layout import Format
+from jax.extend.core import JaxprEqn, Literal as JaxprLiteral
 
 from jaxloupe._compat.cache_context import cache_context
 from jaxloupe._compat.cache_misses import CALLS_A_JIT, check_frame_name
@@ -159,11 +160,13 @@ def cached_trace(trace: Callable[[], Any]) -> Any:
         return None
 
 
-def error_code_test() -> Callable[[Any], bool]:
-    """Whether a scalar may be the code of an error. `checkify` numbers those anew in each trace."""
-    counter = getattr(getattr(sys.modules.get("jax._src.checkify"), "next_code", None), "__self__", None)
-    issued = range(1, int("".join(filter(str.isdigit, repr(counter))) or 0))
-    return lambda value: bool(issued) and isinstance(value, int | np.integer) and int(value) in issued
+def error_code_position(eqn: JaxprEqn) -> int | None:
+    """Returns the operand that may be the code of a `checkify` error, where JAX numbers those anew in each trace."""
+    if eqn.primitive.name != "select_n" or not hasattr(sys.modules.get("jax._src.checkify"), "next_code"):
+        return None
+    code = eqn.invars[1]  # It is `select(has_failed_before, earlier_code, code)`.
+    is_integer = isinstance(code, JaxprLiteral) and np.issubdtype(np.asarray(code.val).dtype, np.integer)
+    return 1 if is_integer else None
 
 
 def pose_as(wrapper: Callable[..., Any], fun: Any, name: str, argument_names: Sequence[str]) -> None:

@@ -44,7 +44,6 @@ class _JaxprHasher:
     def __init__(self, array_key: Callable[[Any], Hashable]) -> None:
         self._array_key = array_key
         self._body_hashes: dict[int, Hashable] = {}
-        self._is_error_code = jits.error_code_test()
 
     def result_hashes(self, jaxpr: jaxprs.AnyJaxpr, *, by_position: bool = True) -> list[int]:
         """Returns a hash for each output and each effect, which depends on all that goes into it."""
@@ -54,6 +53,8 @@ class _JaxprHasher:
         def hash_equation(eqn: JaxprEqn, operands: list[int]) -> list[int]:
             if eqn.primitive.name == traits.PROBE:
                 return operands
+            error_code = jits.error_code_position(eqn)
+            operands = [operand for position, operand in enumerate(operands) if position != error_code]
             params = frozenset((key, self._parameter_key(value)) for key, value in eqn.params.items() if key != "name")
             operation = hash((eqn.primitive.name, params, *operands))
             if eqn.effects:
@@ -75,8 +76,6 @@ class _JaxprHasher:
     def _constant_key(self, value: Any) -> Hashable:
         if np.shape(value):
             return self._array_key(value)
-        if self._is_error_code(value):  # `checkify` numbers its checks anew in each trace.
-            return None
         return _hash_of_contents(np.asarray(value) if np.isscalar(value) else value)
 
     def _parameter_key(self, value: Any) -> Hashable:
