@@ -92,3 +92,9 @@ def test_a_function_and_a_layer_of_one_name_have_a_row_each():
     outside = scale
     table = jl.trace(lambda scale, x: outside(scale(x)), Scale(jnp.ones(2)), X).summary()
     assert [(row.name, row.kind) for row in table[1:]] == [("scale", "Scale"), ("scale", "")]
+
+
+@pytest.mark.parametrize("stage", ["jaxpr", "hlo"])
+def test_a_layer_among_starred_arguments_has_its_parameters(stage):
+    (layer,) = tree_of(jl.trace(lambda *args: args[0](args[1]), Scale(jnp.ones(7)), X), stage).root.children.values()
+    assert [parameter.size for parameter in layer.parameters] == [7]

@@ -77,7 +77,7 @@ class ArgumentRef(NamedTuple):
 
     anchor: Path
     """Its path among the layers. Under `jax.jit`, that of an NNX variable differs from its pytree path."""
-    variable_id: int | None
+    variable_id: int
     """The id of its variable in the Jaxpr."""
 
 

@@ -36,7 +36,7 @@ class ParameterFinder:
         self._cells = cells
         self._called = {layer.path for layer in layers}
         self._inputs: dict[Path, Cell] = {}
-        self._path_of_variable: dict[int | None, Path] = {}
+        self._path_of_variable: dict[int, Path] = {}
         for cell in cells.inputs:
             if cell.node.argument is not None:
                 self._inputs[cell.node.argument.anchor] = cell

@@ -11,7 +11,7 @@ from typing import Any
 from jaxloupe._compat import hlo
 from jaxloupe.core import traits
 from jaxloupe.core.array_type import ArrayType
-from jaxloupe.core.graph import UNKNOWN_TRIPS, WHOLE, ArgumentRef, Body, Node, Operand, Port, Region
+from jaxloupe.core.graph import UNKNOWN_TRIPS, WHOLE, Body, Node, Operand, Port, Region
 from jaxloupe.core.origin import NOWHERE, Origin
 from jaxloupe.core.paths import parse_path
 from jaxloupe.stages.hlo.carrier import Callers, OriginCarrier, RawFrame
@@ -59,8 +59,9 @@ def _name_inputs(main: Region, names: Sequence[str], carrier: OriginCarrier) -> 
     for position, index in enumerate(main.inputs):
         node = main.nodes[index]
         if position >= extra:
-            node.set_path(parse_path(names[position - extra]))
-            node.argument = ArgumentRef(node.path, carrier.variable_ids.get(node.path))
+            name = names[position - extra]
+            node.argument = carrier.arguments.get(name)
+            node.set_path(node.argument.anchor if node.argument else parse_path(name))
         else:
             node.set_path(("token" if node.types == _TOKEN else f"const{position}",))
 
