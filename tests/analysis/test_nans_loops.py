@@ -128,6 +128,16 @@ def test_it_says_so_if_it_cannot_follow_every_trip(monkeypatch):
     assert assert_blames_the_nan_that_arrives(scan, step, XS[:60]).hint is None
 
 
+def test_it_says_so_if_a_trip_has_its_nan_only_when_compiled():
+    def step(carry, x):
+        return carry + x[0] / x[1] / x[2] * 0  # XLA divides by the product, which underflows.
+
+    xs, run = np.float32([[1e-30, 1e-25, 1e-25], [1, 1, 1]]), jax.jit(lambda xs: scan(step, 0.0, xs))
+    assert np.isnan(run(xs))
+    assert step(0.0, jnp.asarray(xs[0])) == 0
+    assert "not sure which operation" in jl.find_nan(run, xs).hint
+
+
 @pytest.mark.parametrize("reverse", [False, True])
 def test_the_iteration_of_a_scan_is_the_index_into_xs(reverse):
     def total(scale, xs):

@@ -14,8 +14,8 @@ from jaxloupe.run.interpreter import Interpreter
 @given(random_programs.statements())
 def test_it_gives_jaxs_results(body):
     fun = random_programs.function_of(body, grad=False)
-    found = Interpreter(jaxprs.as_body(jax.make_jaxpr(fun)(*random_programs.ARGUMENTS)))
-    results = found.run(jax.tree.leaves(random_programs.ARGUMENTS))
+    interpreter = Interpreter(jaxprs.as_body(jax.make_jaxpr(fun)(*random_programs.ARGUMENTS)))
+    results = interpreter.run(jax.tree.leaves(random_programs.ARGUMENTS))
     for got, want in zip(results, jax.tree.leaves(fun(*random_programs.ARGUMENTS)), strict=True):
         np.testing.assert_allclose(got, want, rtol=1e-5)
 

@@ -169,10 +169,10 @@ class Values:
         return range_plot(ranges, {name: statistics.limits(name) for name in dict.fromkeys(dtypes) if name})
 
     def _repr_html_(self) -> str:
-        notes = self.table()._note.split("\n")
+        notes = self.table()._notes
         if len({measured.taps[0] for measured in self._measured}) > _MAX_PLOTTED:
             notes.append(f"The plot has the first {_MAX_PLOTTED} arrays. `table()` has all.")
-        paragraphs = "".join(f"<p>{html.escape(note)}</p>" for note in notes if note)
+        paragraphs = "".join(f"<p>{html.escape(note)}</p>" for note in notes)
         plot = self._plot() if self._measured else ""
         return f'<div class="tex2jax_ignore mathjax_ignore">{paragraphs}{plot}</div>'
 
