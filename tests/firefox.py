@@ -42,7 +42,7 @@ class Firefox:
         return json.loads(found["result"].get("value", "null"))
 
     def texts(self, selector):
-        return self.evaluate(f"[...document.querySelectorAll({json.dumps(selector)})].map((own) => own.textContent)")
+        return self.evaluate(f"[...document.querySelectorAll({json.dumps(selector)})].map((node) => node.textContent)")
 
     def _act(self, kind, actions):
         self._send(
@@ -53,7 +53,7 @@ class Firefox:
         self._act("key", [{"type": way, "value": KEYS.get(key, key)} for key in keys for way in ("keyDown", "keyUp")])
 
     def click(self, selector, text):
-        has_text = f"(own) => own.textContent.includes({json.dumps(text)})"
+        has_text = f"(node) => node.textContent.includes({json.dumps(text)})"
         found = f"[...document.querySelectorAll({json.dumps(selector)})].find({has_text})"
         box = self.evaluate(f"{found}?.getBoundingClientRect()")
         move = {"type": "pointerMove", "x": int(box["x"] + box["width"] / 2), "y": int(box["y"] + box["height"] / 2)}

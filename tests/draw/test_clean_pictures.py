@@ -160,7 +160,7 @@ def test_two_linen_models_of_one_class_keep_their_own_parameters(stage):
 
 def test_a_weight_that_is_masked_outside_its_layer_counts():
     def pruned(model, mask, x):
-        return eqx.tree_at(lambda own: own.up.weight, model, model.up.weight * mask)(x)
+        return eqx.tree_at(lambda block: block.up.weight, model, model.up.weight * mask)(x)
 
     block = Block(eqx.nn.Linear(4, 8, key=KEY), eqx.nn.Linear(8, 4, key=KEY))
     assert parameter_counts(jl.trace(pruned, block, jnp.ones((8, 4)), jnp.ones(4)).draw()) >= {76, 40, 36}

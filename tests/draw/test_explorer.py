@@ -247,7 +247,7 @@ def test_calls_of_a_plain_function_are_instances_too(visit):
 
 
 def test_edits_are_listed_with_their_values_and_lead_to_their_layer(visit):
-    old, new = (jl.trace(chain, [Scaled(jnp.eye(3), s) for s in (2.0, 2.0, 2.0, own, 2.0)], X) for own in (2.0, 0.5))
+    old, new = (jl.trace(chain, [Scaled(jnp.eye(3), s) for s in (2.0, 2.0, 2.0, odd, 2.0)], X) for odd in (2.0, 0.5))
     page = visit(new.draw(against=old, max_nodes=8))
     expect(page.locator("#pane li")).to_have_text([re.compile(r"changed mul.*layers\[3\].*2.0 → 0.5")])
     page.click("#pane li button")
@@ -276,7 +276,7 @@ def test_a_fusion_has_its_name_and_lines(visit):
 def test_every_colour_has_a_legend(visit, color):
     page = visit(jl.trace(fused, X).draw(color=color))
     swatches = page.locator("#legend li").evaluate_all("all => all.map(li => getComputedStyle(li).backgroundColor)")
-    fills = page.locator("#canvas .node > path").evaluate_all("all => all.map(own => getComputedStyle(own).fill)")
+    fills = page.locator("#canvas .node > path").evaluate_all("all => all.map(shape => getComputedStyle(shape).fill)")
     assert set(swatches) >= set(fills) != set()
 
 
@@ -478,7 +478,7 @@ def test_the_users_text_and_folders_can_be_left_out(visit, tmp_path):
     assert os.path.dirname(__file__) not in quoting
     for picture in (new.draw("hlo"), new.draw(against=old), new.draw()):
         text = picture.save(tmp_path / "shared.html", source_text=False).read_text()
-        packed = [gzip.decompress(base64.b64decode(own)).decode() for own in re.findall(r'"packed": "(.*?)"', text)]
+        packed = [gzip.decompress(base64.b64decode(blob)).decode() for blob in re.findall(r'"packed": "(.*?)"', text)]
         assert "secret" not in "".join([text, *packed])
     expect(node(visit(tmp_path / "shared.html"), "debug")).to_be_visible()
 

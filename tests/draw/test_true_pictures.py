@@ -158,11 +158,11 @@ def check_counts(drawing, plans):
     for name, box in named + [(f"cluster_{i}", box) for i, box in enumerate(drawing.frames)]:
         if box.kind == "module" and "Block" in box.detail:
             paths = {step.path for cell in box.cells() for step in cell.origin.steps if is_block(step) and cell.count}
-            own = [plans[int(re.findall(r"\d+", path)[-1])] for path in paths]
+            members = [plans[int(re.findall(r"\d+", path)[-1])] for path in paths]
             times, layers = (re.search(text, labels[name]) for text in (r"&#215;(\d+)", r"\((\d+) layers"))
-            assert int((times or layers or "11")[1]) == len(own)
-            assert len(set(own)) == 1 or not times
-            assert box.backward or f"{count_text(sum(plan.parameters for plan in own))} parameters" in labels[name]
+            assert int((times or layers or "11")[1]) == len(members)
+            assert len(set(members)) == 1 or not times
+            assert box.backward or f"{count_text(sum(plan.parameters for plan in members))} parameters" in labels[name]
 
 
 def is_block(step):
@@ -178,7 +178,7 @@ def check_is_a_chain(drawing):
         if not edge.is_dashed and tail in work and head in work:
             used[head].add(tail)
     graphlib.TopologicalSorter(used).prepare()
-    tails = [tail for own in used.values() for tail in own]
+    tails = [tail for group in used.values() for tail in group]
     assert len(tails) == len(set(tails)) == len(work) - 1
 
 
