@@ -1,5 +1,7 @@
+import fcntl
 import os
 import re
+import shlex
 import shutil
 import signal
 import subprocess
@@ -85,8 +87,13 @@ def test_batches_keep_their_order(count):
 
 
 def test_ctrl_c_ends_the_layout(tmp_path):
+    # The fake holds a lock for as long as it lives.
+    script = (
+        "import fcntl, time; lock = open('lock', 'w'); fcntl.flock(lock, fcntl.LOCK_EX);"
+        " open('started', 'w').close(); time.sleep(600)"
+    )
     fake = tmp_path / "dot"
-    fake.write_text(f"#!/bin/sh\necho $$ > {tmp_path}/pid.tmp; mv {tmp_path}/pid.tmp {tmp_path}/pid\nexec sleep 600\n")
+    fake.write_text(f"#!/bin/sh\nexec {shlex.join([sys.executable, '-c', script])}\n")
     fake.chmod(0o755)
     code = (
         "import signal, jaxloupe; signal.signal(signal.SIGINT, signal.default_int_handler);"
@@ -94,12 +101,12 @@ def test_ctrl_c_ends_the_layout(tmp_path):
     )
     env = {**os.environ, "PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}"}
     with subprocess.Popen([sys.executable, "-c", code], cwd=tmp_path, env=env, stderr=subprocess.PIPE) as parent:
-        while not (tmp_path / "pid").exists() and parent.poll() is None:
+        while not (tmp_path / "started").exists() and parent.poll() is None:
             time.sleep(0.05)
         parent.send_signal(signal.SIGINT)  # To the parent alone, as a notebook's stop button may.
         assert b"KeyboardInterrupt" in parent.communicate(timeout=60)[1]
-    state = subprocess.run(["ps", "-o", "stat=", "-p", (tmp_path / "pid").read_text().strip()], capture_output=True)
-    assert state.stdout.strip()[:1] in (b"", b"Z")
+    with open(tmp_path / "lock") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # Raises if the fake is still running.
 
 
 @pytest.mark.parametrize(
