@@ -19,6 +19,7 @@ from jaxloupe.analysis.memory.assigned import Timeline, assigned_peak
 from jaxloupe.analysis.memory.buffers import Buffer
 from jaxloupe.core.array_type import ArrayType
 from jaxloupe.core.graph import regions
+from jaxloupe.core.paths import parse_path
 from jaxloupe.stages.hlo.assignment import Allocation, Assignment, Extent, read_assignment
 from jaxloupe.stages.hlo.graph import hlo_graph
 from jaxloupe.stages.hlo.text import HloListing
@@ -247,7 +248,7 @@ def test_detail_names_arguments_and_keeps_the_total():
 
 
 def grouped(lengths):
-    buffers = {name: Buffer(ArrayType("u8", (n,)), n, None, 0, 0, 0) for name, n in lengths.items()}
+    buffers = {parse_path(name): Buffer(ArrayType("u8", (n,)), n, None, 0, 0, 0) for name, n in lengths.items()}
     return {name: sum(b.bytes for b in group) for name, group in argument_groups(buffers.items()).items()}
 
 

@@ -98,3 +98,12 @@ def test_a_function_and_a_layer_of_one_name_have_a_row_each():
 def test_a_layer_among_starred_arguments_has_its_parameters(stage):
     (layer,) = tree_of(jl.trace(lambda *args: args[0](args[1]), Scale(jnp.ones(7)), X), stage).root.children.values()
     assert [parameter.size for parameter in layer.parameters] == [7]
+
+
+def test_a_computed_copy_of_a_starred_argument_is_the_same_layer():
+    def both(*args):
+        return args[0](X) + jax.tree.map(jnp.tanh, args[0])(X)
+
+    assert [(row.name, row.parameters) for row in jl.trace(both, Scale(jnp.ones(7))).summary() if row.kind] == [
+        ("args[0]", 7)
+    ]

@@ -50,6 +50,7 @@ class Capture:
     parameters: dict[Path, Shape]
     """The parameters of the Equinox and NNX modules among the arguments."""
     outputs: tuple[str, ...]
+    output_paths: tuple[Path, ...]
     nnx_inputs: tuple[str, ...]
     held: tuple[str, ...]
     constant_digests: dict[int, str]
@@ -59,6 +60,12 @@ class Capture:
     jit_library: str | None
     """Whose jit the function is under, if any: `jax`, `equinox` or `nnx`."""
     outside_code: OutsideCode = dataclasses.field(default_factory=OutsideCode)
+
+    @property
+    def all_input_paths(self) -> list[Path]:
+        """The path of each of `inputs`. Closed-over tracers come before the arguments, and have only a name."""
+        closed_over = self.inputs[: len(self.inputs) - len(self.input_paths)]
+        return [*((name,) for name in closed_over), *self.input_paths]
 
     def including(self, packages: frozenset[str]) -> Capture:
         return dataclasses.replace(self, origins=self.origins.including(packages))
@@ -167,7 +174,8 @@ class _Attempt:
             input_paths=tuple(leaf.path for leaf in self.inputs),
             state_paths=frozenset(leaf.path for leaf in self.inputs if leaf.is_state),
             parameters=self._parameters(),
-            outputs=tuple(self.outputs.names),
+            outputs=tuple("".join(path) for path in self.outputs.paths),
+            output_paths=tuple(self.outputs.paths),
             nnx_inputs=tuple(leaf.name for leaf in self.inputs if leaf.nnx_entry),
             held=tuple(leaf.name for leaf in self._held if not self._is_wrapper_setting(leaf)),
             constant_digests=digests_of_writable_constants(traced.jaxpr),

@@ -88,7 +88,7 @@ def _run_method(module: Any, job: Callable[[], Any]) -> Any:
     tag = None
     if isinstance(module, linen.module_types()) and getattr(module, "scope", None) is not None:
         path = linen.path_of(module, recorder.running)
-        tag = ModuleTag(ModuleRef(None, (), path[0], path[1:], type(module).__name__, recorder.seen()))
+        tag = ModuleTag(ModuleRef(None, (), path[:1], path[1:], type(module).__name__, recorder.seen()))
     elif frameworks.is_layer(module):  # A mixin may serve other classes too.
         with recorded_by(None):  # Walking a module may call its methods.
             tag = recorder.module_tag(module)

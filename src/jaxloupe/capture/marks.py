@@ -90,7 +90,7 @@ class ModuleMarker(Recorder):
     def module_tag(self, module: object) -> ModuleTag | None:
         # A layer without arrays, such as a dropout, has an output all the same, so it is named by its class.
         name = type(module).__name__
-        unnamed = ModuleRef(None, (), name, (), name, self.seen())
+        unnamed = ModuleRef(None, (), (name,), (), name, self.seen())
         return super().module_tag(module) or ModuleTag(unnamed, (type(module), (), ()))
 
     def returned(self, result: Any) -> Any:

@@ -134,7 +134,7 @@ class OriginReader:
             if tag.variable is not None:
                 ref = ref._replace(anchor=self.anchor(tag.variable))
             if tag.likeness is not None and tag.likeness in self._lookalikes:
-                ref = ref._replace(fallback="".join(self._lookalikes[tag.likeness]))
+                ref = ref._replace(fallback=self._lookalikes[tag.likeness])
             self._module_cache[tag] = ref
         return self._module_cache[tag]
 

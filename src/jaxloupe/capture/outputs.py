@@ -17,6 +17,7 @@ from jaxloupe.call.resolving import Call
 from jaxloupe.call.snapshot import Snapshot
 from jaxloupe.capture.holding import PYTHON_NUMBERS, is_traceable
 from jaxloupe.capture.shardings import ShardingPrefix, Slot
+from jaxloupe.core.paths import Path
 from jaxloupe.frameworks import nnx
 
 OutputGroups = tuple[list[Any], ...]
@@ -26,13 +27,13 @@ class Outputs(abc.ABC):
     """Makes the call inside a trace, and collects its outputs.
 
     Attributes:
-        names: A name for each output, once the call has been made.
+        paths: The path of each output, once the call has been made.
         jit_options: The shardings for the `jit` that traces it.
     """
 
     def __init__(self, call: Call, inputs: Sequence[Leaf], snapshot: Snapshot) -> None:
         self._call, self._inputs, self._snapshot = call, inputs, snapshot
-        self.names: list[str] = []
+        self.paths: list[Path] = []
         self.jit_options: dict[str, Any] = {}
 
     @abc.abstractmethod
@@ -54,7 +55,7 @@ class PlainOutputs(Outputs):
         copies = Copies(originals, arguments.trees)
         with nnx.tracers_as_data():
             self.outcome = Outcome(make_call(), copies, self._snapshot)
-        self.names = [output.name for output in self.outcome.outputs]
+        self.paths = [output.path for output in self.outcome.outputs]
         return ([output.value for output in self.outcome.outputs],)
 
 
@@ -96,7 +97,7 @@ class JitOutputs(Outputs):
         for leaf, sharding in self._changed_nnx_state(arguments, tracers, results):
             groups[None, sharding].append(Part(leaf.path, leaf.value))
         groups[None, None] += self._stored_in_arguments()
-        self.names = [part.name for group in groups.values() for part in group]
+        self.paths = [part.path for group in groups.values() for part in group]
         return tuple([part.value for part in group] for group in groups.values())
 
     def _is_output(self, leaf: Leaf) -> bool:
@@ -148,9 +149,9 @@ class JitOutputs(Outputs):
         return changed
 
     def without_unchanged_state(self, groups: OutputGroups, tracers: Sequence[Any]) -> OutputGroups:
-        inputs = {leaf.name: tracer for leaf, tracer in zip(self._inputs, tracers, strict=True)}
-        names = iter(self.names)
-        named = [[(next(names), value) for value in group] for group in groups]
-        changed = [[(name, value) for name, value in group if inputs.get(name) is not value] for group in named]
-        self.names = [name for group in changed for name, _ in group]
+        inputs = {leaf.path: tracer for leaf, tracer in zip(self._inputs, tracers, strict=True)}
+        paths = iter(self.paths)
+        named = [[(next(paths), value) for value in group] for group in groups]
+        changed = [[(path, value) for path, value in group if inputs.get(path) is not value] for group in named]
+        self.paths = [path for group in changed for path, _ in group]
         return tuple([value for _, value in group] for group in changed)

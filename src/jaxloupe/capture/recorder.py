@@ -101,7 +101,7 @@ class Recorder:
         for part in contents_of(tree):
             path, value = equinox.without_wrapper_fields((name, *part.path)), part.value
             if frameworks.is_layer(value):
-                ref = ModuleRef(path, (), name, class_name=type(value).__name__, seen=Seen())
+                ref = ModuleRef(path, (), (name,), class_name=type(value).__name__, seen=Seen())
                 self._tags.setdefault(id(value), (value, ModuleTag(ref)))
                 modules[path] = value
             elif hasattr(value, "shape"):
@@ -138,7 +138,7 @@ class Recorder:
             if frameworks.is_layer(part.value):
                 seen = self.seen()
                 seen.weights = self._weights(_parameters_under(part.path, contents))
-                ref = ModuleRef(anchor, _MEMBER_ANCHOR, name, part.path, type(part.value).__name__, seen)
+                ref = ModuleRef(anchor, _MEMBER_ANCHOR, (name,), part.path, type(part.value).__name__, seen)
                 self._tags.setdefault(id(part.value), (part.value, ModuleTag(ref)))
 
     def _kind_name(self, member: TracedMember) -> str:
@@ -176,7 +176,7 @@ class Recorder:
             layer = part.value
             if frameworks.is_layer(layer):
                 seen = self.seen(first.value.shape)
-                ref = ModuleRef(anchor, first.path, type(module).__name__, part.path, type(layer).__name__, seen)
+                ref = ModuleRef(anchor, first.path, (type(module).__name__,), part.path, type(layer).__name__, seen)
                 self._tags.setdefault(id(layer), (layer, ModuleTag(ref, likeness, variable)))
         _, tag = self._tags[id(module)]
         tag.ref.seen.weights = self._weights(_parameters_under((), contents))

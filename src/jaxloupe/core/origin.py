@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from jaxloupe.core.array_type import ArrayType
-from jaxloupe.core.paths import Path as Path, key_of, parse_path, starts_with
+from jaxloupe.core.paths import Path as Path, key_of, starts_with
 
 Anchor = Path | int | None
 """Identifies an array: by its path, or by a number if it is an input of a body and so depends on the caller."""
@@ -65,8 +65,8 @@ class ModuleRef(NamedTuple):
     anchor: Anchor
     anchor_path: Path
     """The path from the containing module to the anchor."""
-    fallback: str
-    """The containing module's name if the anchor leads nowhere."""
+    fallback: Path
+    """The containing module's path if the anchor leads nowhere."""
     inner_path: Path = ()
     """The path from the containing module to this one."""
     class_name: str = ""
@@ -84,20 +84,20 @@ class ModuleRef(NamedTuple):
 
     def renamed(self, old: Path, new: Path) -> ModuleRef:
         """Returns a Linen module with `new` in place of `old` at the start of its path."""
-        path = (self.fallback, *self.inner_path)
+        path = self.fallback + self.inner_path
         if self.anchor is not None or not starts_with(path, old):
             return self
-        return self._replace(fallback=new[0], inner_path=new[1:] + path[len(old) :])
+        return self._replace(fallback=new[:1], inner_path=new[1:] + path[len(old) :])
 
 
 @functools.lru_cache(maxsize=4096)
-def _layer_path(anchor: Anchor, anchor_path: Path, fallback: str, inner_path: Path) -> Path:
+def _layer_path(anchor: Anchor, anchor_path: Path, fallback: Path, inner_path: Path) -> Path:
     if isinstance(anchor, tuple) and len(anchor) > len(anchor_path):
         depth = len(anchor) - len(anchor_path)
         # `state['mlp']` and `model.mlp` are the same step, met before and after `nnx.merge`.
         if list(map(key_of, anchor[depth:])) == list(map(key_of, anchor_path)):
             return anchor[:depth] + inner_path
-    return parse_path(fallback) + inner_path
+    return fallback + inner_path
 
 
 Step = Frame | Scope | ModuleRef

@@ -39,14 +39,3 @@ def first_few(names: Iterable[str], limit: int) -> str:
     names = list(names)
     listed = ", ".join(names[:limit])
     return f"{listed} and {len(names) - limit:,} more" if len(names) > limit else listed
-
-
-def runs_text(numbers: Iterable[int]) -> str:
-    """Writes sorted numbers with consecutive ones as ranges: `0..3,5`."""
-    runs: list[list[int]] = []
-    for number in numbers:
-        if runs and number == runs[-1][-1] + 1:
-            runs[-1].append(number)
-        else:
-            runs.append([number])
-    return ",".join(f"{run[0]}..{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)

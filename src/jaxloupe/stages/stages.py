@@ -129,12 +129,12 @@ class Stages:
         capture = self.capture
         if stage == "jaxpr":
             return jaxpr_graph(capture)
-        module, names = self._module(stage), capture.inputs
-        inputs = [names[position] for position in lowering.kept_inputs(self.lowered()) if position < len(names)]
+        module, paths = self._module(stage), capture.all_input_paths
+        inputs = [paths[position] for position in lowering.kept_inputs(self.lowered()) if position < len(paths)]
         # XLA has no refs: each becomes a parameter, and its final value a further result.
         captured_ref_count, ref_positions = lowering.refs(self.lowered())
-        inputs += [f"ref{number}" for number in range(captured_ref_count)]
-        outputs = [*capture.outputs, *(inputs[position] for position in ref_positions)]
+        inputs += [(f"ref{number}",) for number in range(captured_ref_count)]
+        outputs = [*capture.output_paths, *(inputs[position] for position in ref_positions)]
         graph = hlo_graph(module, self._listing(stage), self._carrier, capture.name, inputs, outputs)
         annotate_hlo(graph, capture)
         if stage == "optimized":

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
 from jaxloupe.analysis.memory.buffers import Buffer, size_of
-from jaxloupe.core.paths import Path, parse_path, path_text
+from jaxloupe.core.paths import Path, path_text
 from jaxloupe.core.siblings import fold_siblings, merged_path
 
 _MAX_GROUPS = 12
@@ -37,10 +37,9 @@ class _Group:
         return any(leaf.path for leaf in self.leaves)
 
 
-def argument_groups(arguments: Iterable[tuple[Path | str, Buffer]]) -> dict[str, list[Buffer]]:
+def argument_groups(arguments: Iterable[tuple[Path, Buffer]]) -> dict[str, list[Buffer]]:
     """Returns the buffers of the arguments under at most a dozen names."""
-    leaves = [_Leaf(parse_path(path) if isinstance(path, str) else path, buffer) for path, buffer in arguments]
-    whole = _Group((), [leaf for leaf in leaves if leaf.buffer.bytes])
+    whole = _Group((), [_Leaf(path, buffer) for path, buffer in arguments if buffer.bytes])
     candidates = _children(whole, _MAX_GROUPS)
     closed: list[_Group] = []
     while candidates:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from jaxloupe.core.array_type import ArrayType
 from jaxloupe.core.cells import Cell
 from jaxloupe.core.graph import WHOLE, Operand, Port, Region
+from jaxloupe.core.paths import Path
 
 
 @dataclasses.dataclass(eq=False)
@@ -34,8 +35,8 @@ Value = list[Buffer | None]
 class Peak(NamedTuple):
     """What takes one device's memory when most of it is in use."""
 
-    arguments: list[tuple[str, Buffer]]
-    """Each with the name of its argument."""
+    arguments: list[tuple[Path, Buffer]]
+    """Each with the path of its argument."""
     outputs: list[Buffer]
     temporaries: list[Buffer]
 
@@ -54,10 +55,10 @@ def value_of(operand: Operand, values: Sequence[Value]) -> Value:
     return value if operand.result == WHOLE else [value[operand.result]]
 
 
-def argument_buffers(main: Region, values: Sequence[Value]) -> list[tuple[str, Buffer]]:
+def argument_buffers(main: Region, values: Sequence[Value]) -> list[tuple[Path, Buffer]]:
     arguments = []
     for index in main.inputs:
-        arguments += [(main.nodes[index].name, buffer) for buffer in buffers_in(values[index])]
+        arguments += [(main.nodes[index].path, buffer) for buffer in buffers_in(values[index])]
     return arguments
 
 

@@ -18,6 +18,7 @@ from jaxloupe.capture.frames import frame_at, is_hidden
 from jaxloupe.capture.origins import OriginReader
 from jaxloupe.core.graph import ArgumentRef
 from jaxloupe.core.origin import NOWHERE, Origin
+from jaxloupe.core.paths import Path
 from jaxloupe.stages.hlo.transposed import Maker, transposed_operands
 
 RawFrame = tuple[str, int, str]
@@ -37,15 +38,15 @@ class OriginCarrier:
         self._transposed: dict[RawFrame, tuple[Maker, ...]] = {}
         self._inside: dict[Origin, set[Origin]] = {}
         """For each equation with bodies, the origins of all equations in them."""
-        self.arguments: dict[str, ArgumentRef] = {}
-        """The arguments of the marked Jaxpr, by name."""
+        self.arguments: dict[Path, ArgumentRef] = {}
+        """The arguments of the marked Jaxpr, by path."""
 
     def marked(self, jaxpr: jaxprs.AnyJaxpr) -> jaxprs.AnyJaxpr:
         """Returns a copy of a Jaxpr with marks in place of its stacks and tags."""
         for var in jaxprs.opened(jaxpr).invars:
             anchor = self._reader.anchor(var)
             if isinstance(anchor, tuple):
-                self.arguments["".join(anchor)] = ArgumentRef(anchor, id(var))
+                self.arguments[anchor] = ArgumentRef(anchor, id(var))
         bodies = [body.jaxpr for body in jaxprs.nested(jaxpr)]
         origins: dict[int, Origin] = {}
         contents: dict[Jaxpr, set[Origin]] = {}

@@ -13,7 +13,7 @@ from jaxloupe.core import traits
 from jaxloupe.core.array_type import ArrayType
 from jaxloupe.core.graph import UNKNOWN_TRIPS, WHOLE, Body, Node, Operand, Port, Region
 from jaxloupe.core.origin import NOWHERE, Origin
-from jaxloupe.core.paths import parse_path
+from jaxloupe.core.paths import Path, parse_path
 from jaxloupe.stages.hlo.carrier import Callers, OriginCarrier, RawFrame
 from jaxloupe.stages.hlo.meaning import in_jaxpr_terms
 from jaxloupe.stages.hlo.places import places_of
@@ -32,8 +32,8 @@ def hlo_graph(
     listing: HloListing,
     carrier: OriginCarrier | None,
     name: str,
-    inputs: Sequence[str],
-    outputs: Sequence[str],
+    inputs: Sequence[Path],
+    outputs: Sequence[Path],
 ) -> Region:
     """Returns the main region of an XLA module.
 
@@ -52,21 +52,20 @@ def hlo_graph(
     return main
 
 
-def _name_inputs(main: Region, names: Sequence[str], carrier: OriginCarrier) -> None:
-    extra = len(main.inputs) - len(names)
+def _name_inputs(main: Region, paths: Sequence[Path], carrier: OriginCarrier) -> None:
+    extra = len(main.inputs) - len(paths)
     if extra < 0:  # TPUs take thousands of arguments as one tuple.
         return
     for position, index in enumerate(main.inputs):
         node = main.nodes[index]
         if position >= extra:
-            name = names[position - extra]
-            node.argument = carrier.arguments.get(name)
-            node.set_path(node.argument.anchor if node.argument else parse_path(name))
+            node.set_path(paths[position - extra])
+            node.argument = carrier.arguments.get(node.path)
         else:
             node.set_path(("token" if node.types == _TOKEN else f"const{position}",))
 
 
-def _add_outputs(main: Region, names: Sequence[str]) -> None:
+def _add_outputs(main: Region, paths: Sequence[Path]) -> None:
     """Adds an output node for each result, in place of a root tuple that only gathers them."""
     (root,) = main.results
     assert isinstance(root, Port)
@@ -77,11 +76,11 @@ def _add_outputs(main: Region, names: Sequence[str]) -> None:
     else:
         results = [Port(root.node, position) for position in range(len(node.types))]
     main.results = tuple(results)
-    extra = len(results) - len(names)
+    extra = len(results) - len(paths)
     for position, result in enumerate(results):
         types = main.type_of(result)
         if 0 <= extra <= position:
-            path = parse_path(names[position - extra])
+            path = paths[position - extra]
         elif types == _TOKEN:
             path = ("token",)
         else:

@@ -36,10 +36,8 @@ def jaxpr_graph(capture: Capture) -> Region:
 def graph_maker(capture: Capture, *, has_probes: bool) -> Callable[[], Region]:
     """Returns a function that builds the graph. It holds the Jaxpr, but no tracer that the call closed over."""
     closed, origins, name = capture.traced.jaxpr, capture.origins, capture.name
-    # Tracers that the function closes over come before its arguments, and have only a name.
-    closed_over = capture.inputs[: len(capture.inputs) - len(capture.input_paths)]
-    inputs = [*((name,) for name in closed_over), *capture.input_paths]
-    outputs, parameters, notes = capture.outputs, capture.parameters, argument_notes(capture)
+    inputs, outputs = capture.all_input_paths, capture.output_paths
+    parameters, notes = capture.parameters, argument_notes(capture)
 
     @np.errstate(over="ignore")  # A literal that is too large for its type becomes inf.
     def make() -> Region:
@@ -51,8 +49,8 @@ def graph_maker(capture: Capture, *, has_probes: bool) -> Callable[[], Region]:
             if isinstance(anchor, tuple):
                 node.argument = ArgumentRef(anchor, id(var))
                 node.params = {**node.params, "is_parameter": anchor in parameters}
-        for output, result, var in zip(outputs, main.results, closed.outvars, strict=True):
-            main.add(Node("output", "output", (builder.type_of(var.aval),), (result,), output, path=parse_path(output)))
+        for path, result, var in zip(outputs, main.results, closed.outvars, strict=True):
+            main.add(Node("output", "output", (builder.type_of(var.aval),), (result,), "".join(path), path=path))
         return main
 
     return make
