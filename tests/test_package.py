@@ -24,7 +24,7 @@ MAY_IMPORT = {
     "_compat": LOWEST,
     "draw": BASE,
     "frameworks": BASE,
-    "call": BASE | {"frameworks", "capture"},
+    "call": BASE | {"frameworks"},
     "pytree": BASE | {"frameworks", "call"},
     "backend": BASE | {"frameworks", "call", "pytree"},
     "capture": BASE | {"frameworks", "call", "pytree"},

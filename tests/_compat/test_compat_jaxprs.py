@@ -81,7 +81,7 @@ def test_nested_bodies_come_once_and_before_their_callers():
 
     jitted = jax.jit(inner)
     first, last = (body.jaxpr for body in jaxprs.nested(jax.make_jaxpr(outer)(X)))
-    assert [jaxprs.function_name(first), jaxprs.function_name(last)] == ["inner", "outer"]
+    assert [jaxprs.traced_name(first), jaxprs.traced_name(last)] == ["inner", "outer"]
     assert jaxprs.definition_of(first) == (__file__, inner.__code__.co_firstlineno)
 
 

@@ -24,7 +24,7 @@ def test_a_wrapper_can_take_other_argument_names():
 
     jits.pose_as(wrapper, eqns, "posed", ["p['w']"])
     jaxpr = jaxprs.opened(jax.jit(wrapper).trace(X).jaxpr)
-    assert (jaxprs.function_name(jaxpr), jaxprs.input_names(jaxpr)) == ("posed", ("p['w']",))
+    assert (jaxprs.traced_name(jaxpr), jaxprs.input_names(jaxpr)) == ("posed", ("p['w']",))
 
 
 @pytest.mark.parametrize("library", ["jax", "equinox", "nnx"])

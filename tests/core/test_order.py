@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.sparse.csgraph import connected_components
 
-from jaxloupe.core.order import in_order, post_order, strong_components
+from jaxloupe.core.order import post_order, strong_components, topological_order
 
 
 def random_graph(seed, is_acyclic):
@@ -16,7 +16,7 @@ def random_graph(seed, is_acyclic):
 @pytest.mark.parametrize("seed", range(5))
 def test_each_node_comes_once_and_after_what_it_uses(seed):
     used = random_graph(seed, is_acyclic=True)
-    for order in (list(post_order(used, used.get)), in_order(used)):
+    for order in (list(post_order(used, used.get)), topological_order(used)):
         assert sorted(order) == sorted(used)
         assert all(order.index(other) < order.index(node) for node in used for other in used[node])
 
@@ -28,7 +28,7 @@ def test_cycles_are_those_that_scipy_finds(seed):
     count, labels = connected_components(matrix, connection="strong")
     expected = [np.flatnonzero(labels == label).tolist() for label in range(count)]
     assert sorted(map(sorted, strong_components(used))) == sorted(expected)
-    assert sorted(in_order(used)) == sorted(used)
+    assert sorted(topological_order(used)) == sorted(used)
 
 
 def test_a_walk_is_deeper_than_python_can_recurse():

@@ -20,7 +20,7 @@ from support import shown
 import jaxloupe as jl
 from jaxloupe.core.cells import cells_of
 from jaxloupe.core.units import count_text
-from jaxloupe.draw.folding.fit import Folder
+from jaxloupe.draw.folding.fit import GraphFolder
 from jaxloupe.draw.whole import main_region
 
 BUDGETS = (1, 3, 5, 8, 12, 17, 26, 40, 60, 120)
@@ -189,7 +189,7 @@ def check_is_a_chain(drawing):
 @example(stretches=[([(3, "relu", True)], 3)], grad=True)
 def test_a_picture_unfolds_to_its_program(framework, stretches, grad):
     plans = plans_of(stretches)
-    folder = Folder(cells_of(main_region(traced(framework, plans, grad).graph())))
+    folder = GraphFolder(cells_of(main_region(traced(framework, plans, grad).graph())))
     for budget in BUDGETS:
         tree, drawing = folder.fit(budget)
         assert len(drawing.nodes) <= budget
@@ -204,7 +204,7 @@ def test_a_picture_unfolds_to_its_program(framework, stretches, grad):
 @pytest.mark.parametrize("stage", ["hlo", "optimized"])
 def test_so_does_a_picture_of_hlo(stage):
     program = traced("equinox", plans_of([([(3, "relu", True)], 4)]), grad=True)
-    folder = Folder(cells_of(main_region(program.graph(stage))))
+    folder = GraphFolder(cells_of(main_region(program.graph(stage))))
     for budget in BUDGETS:
         tree, drawing = folder.fit(budget)
         check_edges(drawing)

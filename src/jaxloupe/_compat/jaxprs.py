@@ -207,7 +207,7 @@ def input_names(jaxpr: Jaxpr) -> Sequence[str]:
     return names if names is not None and len(names) == len(jaxpr.invars) else [""] * len(jaxpr.invars)
 
 
-def function_name(jaxpr: Jaxpr) -> str:
+def traced_name(jaxpr: Jaxpr) -> str:
     """Returns the name of the function that was traced."""
     return (jaxpr.debug_info.func_src_info or "").partition(" at ")[0]
 
@@ -223,7 +223,7 @@ def array_type(aval: Any) -> ArrayType:
     if not isinstance(aval, jax.core.ShapedArray):
         inner_aval = getattr(aval, "inner_aval", None)
         inner_type = ArrayType("") if inner_aval is None else array_type(inner_aval)
-        return dataclasses.replace(inner_type, own_name=aval.str_short(short_dtypes=True))
+        return dataclasses.replace(inner_type, special_text=aval.str_short(short_dtypes=True))
     spec, mesh = aval.sharding.spec, aval.sharding.mesh
     return ArrayType(
         dtypes.short_dtype_name(aval.dtype).replace("void", "float0"),

@@ -8,7 +8,7 @@ from jaxloupe.core.cells import Cell, Cells
 
 def hoisted_cells(cells: Cells, capture: Capture) -> dict[Cell, Cell]:
     """Maps each hoisted operation, and each cell inside one, to the scan that it was written in."""
-    hoisted_keys = capture.origins.lost
+    hoisted_keys = capture.origins.lost_name_stacks
     if not hoisted_keys:
         return {}
     scan_of: dict[Cell, Cell] = {}

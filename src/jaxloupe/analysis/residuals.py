@@ -46,7 +46,7 @@ class Saved(NamedTuple):
     type: ArrayType
     bytes: int
     """Its size on all devices together."""
-    apart: str | None
+    row_name: str | None
     """The name of its row, if it is charged to no line."""
 
 
@@ -54,7 +54,7 @@ def residual_table(cells: Cells, by: By) -> Table[Residual]:
     saved = saved_arrays(cells)
     if saved is None:
         return Table(Residual, (), note=_NO_BACKWARD_PASS)
-    without_line = grouped(saved, lambda array: array.apart or "")
+    without_line = grouped(saved, lambda array: array.row_name or "")
     computed = without_line.pop("", [])
     rows = []
     for name, arrays in (items_by(by, computed, lambda array: array.maker) | without_line).items():

@@ -30,7 +30,7 @@ class Implementation:
     gradient: Function | None = None
     both: Function | None = None
     """Returns the value and the gradient from one evaluation."""
-    is_given: bool = False
+    has_user_gradient: bool = False
     """Whether the gradient is the user's own, and not the framework's."""
 
     def value_and_gradient(self, x: Any) -> tuple[Any, Any]:
@@ -56,16 +56,16 @@ def implementation_of(
 ) -> Implementation:
     """Returns the user's functions as functions of a batch, with the framework's gradient if they gave none."""
     name = name_of(value)
-    is_given = gradient is not None or both is not None
-    if not is_given:
+    has_user_gradient = gradient is not None or both is not None
+    if not has_user_gradient:
         both = autodiff_of(framework, value, None if framework.takes_one_sample else result_ndim)
     if framework.takes_one_sample:
-        if is_given:
+        if has_user_gradient:
             value = _with_custom_jvp(value, Implementation(framework, name, value, gradient, both))
         value = batched(value)
         gradient = None if gradient is None else batched(gradient)
         both = None if both is None else batched(both)
-    return Implementation(framework, name, value, gradient, both, is_given)
+    return Implementation(framework, name, value, gradient, both, has_user_gradient)
 
 
 def autodiff_of(framework: Framework, fun: Function, result_ndim: int | None) -> Function | None:

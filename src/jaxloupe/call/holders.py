@@ -17,10 +17,10 @@ import jax
 import numpy as np
 
 from jaxloupe._compat import arrays
-from jaxloupe.capture.frames import is_users_class, is_users_module, may_be_users
+from jaxloupe.call.frames import is_users_class, is_users_module, may_be_users
 from jaxloupe.core.functions import closure_of, globals_used_by, names_in
 from jaxloupe.core.origin import Path
-from jaxloupe.frameworks import is_leaf, nnx
+from jaxloupe.frameworks import hijax, is_leaf, nnx
 
 Contents = dict[Any, Any]
 
@@ -197,13 +197,13 @@ class _Globals(_NamedHolder):
 
 class _NnxVariable(Holder):
     def read(self) -> Contents:
-        variable = nnx.readable(self.owner)
+        variable = hijax.readable(self.owner)
         return {VALUE: variable.get_raw_value(), **variable.get_metadata()}
 
     def write(self, contents: Contents) -> None:
         metadata = dict(contents)
         self.owner.set_raw_value(metadata.pop(VALUE))
-        if self.changed_keys(nnx.readable(self.owner).get_metadata(), metadata):
+        if self.changed_keys(hijax.readable(self.owner).get_metadata(), metadata):
             self.owner.set_metadata(metadata)
 
     def path_of(self, path: Path, key: Hashable) -> Path:

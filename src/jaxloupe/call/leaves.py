@@ -13,7 +13,7 @@ from jax.tree_util import DictKey
 
 from jaxloupe.core.origin import Path
 from jaxloupe.core.text import without_addresses
-from jaxloupe.frameworks import equinox, is_leaf, nnx
+from jaxloupe.frameworks import equinox, hijax, is_leaf, nnx
 
 KeyPath = tuple[Any, ...]
 
@@ -119,7 +119,7 @@ class FlatTrees:
         self.leaves: list[Leaf] = []
         for outer in self._outer_leaves:
             for leaf in state_of.get(id(outer), [outer]):
-                self.leaves += self._split_hijax(leaf) if nnx.is_hijax(leaf.value) else [leaf]
+                self.leaves += self._split_hijax(leaf) if hijax.is_hijax(leaf.value) else [leaf]
 
     def _split_nnx(self) -> dict[int, list[Leaf]]:
         """Returns the state of each NNX object. One split serves all, so a layer of two arguments stays shared."""
@@ -141,7 +141,7 @@ class FlatTrees:
     def _split_hijax(self, leaf: Leaf) -> list[Leaf]:
         """Returns the arrays in a Variable with `hijax=True`, which is a leaf to JAX."""
         entry = leaf.nnx_entry or ((), leaf.value)
-        keyed, treedef = jax.tree.flatten_with_path(nnx.readable(leaf.value).get_raw_value())
+        keyed, treedef = jax.tree.flatten_with_path(hijax.readable(leaf.value).get_raw_value())
         arrays = [Leaf(leaf.tree, leaf.keys, leaf.path + _steps(keys), x, leaf.inside, entry) for keys, x in keyed]
         self._hijax.append((leaf, arrays, treedef))
         return arrays
@@ -152,7 +152,7 @@ class FlatTrees:
         nnx_nodes = []
         for leaf, arrays, treedef in self._hijax:
             contents = treedef.unflatten([value_of[id(array)] for array in arrays])
-            value_of[id(leaf)] = nnx.stand_in_for_hijax(leaf.value, contents)
+            value_of[id(leaf)] = hijax.stand_in_for_hijax(leaf.value, contents)
             if leaf.nnx_entry is None:
                 nnx_nodes.append((leaf.path, value_of[id(leaf)]))
         if self._nnx_nodes:

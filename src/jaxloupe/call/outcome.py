@@ -15,7 +15,7 @@ from jaxloupe.call.holders import holders_of
 from jaxloupe.call.leaves import RESULT, FlatTrees
 from jaxloupe.call.reach import ATOMS, Part
 from jaxloupe.call.snapshot import Mutation, Snapshot
-from jaxloupe.frameworks import is_leaf, nnx
+from jaxloupe.frameworks import hijax, is_leaf, nnx
 
 
 def carried_changes(snapshot: Snapshot) -> list[Mutation]:
@@ -53,10 +53,10 @@ class Outcome:
         for part in self._snapshot.tracers_in(roots):
             if isinstance(part.value, jax.Ref):
                 continue  # No trace can return one. An argument's is the user's own again after the commit.
-            if not nnx.is_hijax(part.value):
+            if not hijax.is_hijax(part.value):
                 found.append(part)
             elif id(part.value) not in self._copies.originals:
-                plain = nnx.with_hijax(part.value, False, part.value.get_raw_value())
+                plain = hijax.with_hijax(part.value, False, part.value.get_raw_value())
                 self._hijax_variables.append((part.value, plain))
                 found += self._snapshot.tracers_in([Part(part.path, plain)])
         return found
@@ -71,7 +71,7 @@ class Outcome:
         # An array that was only handed on is the user's own, as it is in the plain call.
         substitute = Substitution(replacements | self._copies.originals, self._snapshot.seen)
         for tracer, plain in self._hijax_variables:
-            substitute.replacements[id(tracer)] = nnx.with_hijax(plain, True, substitute(plain.get_raw_value()))
+            substitute.replacements[id(tracer)] = hijax.with_hijax(plain, True, substitute(plain.get_raw_value()))
         result = substitute(self._result)
         changes = [with_values(change, substitute) for change in self._changes]
 

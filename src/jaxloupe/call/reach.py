@@ -17,9 +17,9 @@ import numpy as np
 
 from jaxloupe import frameworks
 from jaxloupe._compat.jits import jit_settings
+from jaxloupe.call.frames import is_users_class, may_be_users
 from jaxloupe.call.holders import Holder, holders_in_code, holders_of
 from jaxloupe.call.resolving import Static
-from jaxloupe.capture.frames import is_users_class, may_be_users
 from jaxloupe.core.functions import closure_of, defaults_of
 from jaxloupe.core.origin import Path
 from jaxloupe.core.text import without_addresses

@@ -13,25 +13,25 @@ from jax.extend.core import jaxpr_as_fun
 
 from jaxloupe._compat import jaxprs, jits, rebuilding, tracers
 from jaxloupe._compat.lowering import LoweringConfig
+from jaxloupe.call.frames import frame_at, may_be_users
 from jaxloupe.call.leaves import FlatTrees, Leaf
 from jaxloupe.call.reach import Part, data_and_code_parts, reachable
 from jaxloupe.call.resolving import Call, Static, resolve_call
 from jaxloupe.call.running import roots_of
 from jaxloupe.call.snapshot import MAX_CAPTURED_OBJECTS, Snapshot
 from jaxloupe.capture.constants import digests_of_writable_constants
-from jaxloupe.capture.frames import frame_at, may_be_users
 from jaxloupe.capture.holding import attempts, is_unchanged_by_tracing
 from jaxloupe.capture.interception import make_call, record
 from jaxloupe.capture.origins import OriginReader
 from jaxloupe.capture.outputs import JitOutputs, OutputGroups, Outputs, PlainOutputs
 from jaxloupe.capture.outside_code import OutsideCode, read_outside_code
-from jaxloupe.capture.packages import own_packages, users_definition
+from jaxloupe.capture.packages import defining_packages, users_definition
 from jaxloupe.capture.recorder import Recorder
 from jaxloupe.core.collector import without_full_collections
 from jaxloupe.core.nesting import refusing_overflow
 from jaxloupe.core.origin import NO_LINE, Path, Shape
 from jaxloupe.errors import JaxloupeError
-from jaxloupe.frameworks import equinox, nnx
+from jaxloupe.frameworks import equinox, hijax, nnx
 
 
 @dataclasses.dataclass(frozen=True)
@@ -161,7 +161,7 @@ class _Attempt:
         paths = self._paths_by_variable(traced)
         # Tags name arrays by the ids of this trace's variables, so it must live as long as the capture.
         as_written = traced
-        if nnx.has_hijax_variables(traced.jaxpr):
+        if hijax.has_hijax_variables(traced.jaxpr):
             traced = self._without_hijax(traced)
 
         captured_names = [f"captured{i}" for i in range(len(rebuilding.closed_over_tracers(traced)))]
@@ -180,7 +180,7 @@ class _Attempt:
             held=tuple(leaf.name for leaf in self._held if not self._is_wrapper_setting(leaf)),
             constant_digests=digests_of_writable_constants(traced.jaxpr),
             origins=OriginReader(
-                as_written.jaxpr, paths | self.recorder.input_paths, self.recorder.lookalikes(), own_packages(call)
+                as_written.jaxpr, paths | self.recorder.input_paths, self.recorder.lookalikes(), defining_packages(call)
             ),
             config=LoweringConfig(),
             quiet_donation=call.jit is not None and call.jit.quiet_donation,
@@ -224,7 +224,7 @@ class _Attempt:
     def _without_hijax(self, traced: jax.stages.Traced) -> jax.stages.Traced:
         """Returns the program as JAX lowers it, where reading or writing a Variable is no operation any more."""
         closed_over = rebuilding.closed_over_tracers(traced)  # An old JAX has closed-over Variables among these.
-        if any(map(nnx.is_hijax, closed_over)) and nnx.sets_hijax_variables(traced.jaxpr):
+        if any(map(hijax.is_hijax, closed_over)) and hijax.sets_hijax_variables(traced.jaxpr):
             raise JaxloupeError(
                 f"{self._call.name} closes over NNX Variables with hijax=True, and a change to those cannot be"
                 " carried. Pass the model as an argument."
@@ -233,7 +233,7 @@ class _Attempt:
         treedef: Any = jax.tree.structure(traced.out_info)
 
         def evaluate(arrays: Sequence[Any]) -> OutputGroups:
-            outer = [nnx.readable(value).get_raw_value() if nnx.is_hijax(value) else value for value in closed_over]
+            outer = [hijax.readable(value).get_raw_value() if hijax.is_hijax(value) else value for value in closed_over]
             # Ahead of its own outputs, it returns the contents of those Variables.
             outputs = lowered(*jax.tree.leaves(outer), *arrays)
             groups = jax.tree.unflatten(treedef, outputs[len(outputs) - treedef.num_leaves :])

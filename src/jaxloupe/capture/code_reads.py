@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jaxloupe.capture.frames import is_users_class, is_users_module
+from jaxloupe.call.frames import is_users_class, is_users_module
 from jaxloupe.core.functions import closure_of, names_in
 
 _ANY_KEYWORD = "**"

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxloupe import frameworks
 from jaxloupe.call.leaves import Leaf, nnx_path_of, walk
-from jaxloupe.frameworks import nnx
+from jaxloupe.frameworks import hijax, nnx
 
 # Most attributes of a layer are these, and Flax's `isinstance` is slow.
 _SETTINGS = {type(None), bool, int, float, str, types.FunctionType}
@@ -35,7 +35,7 @@ def _walked(tree: object) -> Iterator[Leaf]:
             for parts, inner in nnx.walk(node.value):
                 if type(inner) in _SETTINGS:
                     continue
-                value = nnx.readable(inner).get_raw_value() if nnx.is_variable(inner) else inner
+                value = hijax.readable(inner).get_raw_value() if nnx.is_variable(inner) else inner
                 if isinstance(value, wanted):
                     yield Leaf(0, node.keys, node.path + nnx_path_of(parts), value, node.inside, (parts, inner))
         elif isinstance(node.value, wanted):

@@ -9,7 +9,7 @@ from jax.extend.core import JaxprEqn
 from jaxloupe._compat import equations, jaxprs, rules
 from jaxloupe._compat.cache_context import cache_context
 from jaxloupe._compat.jaxprs import AnyJaxpr
-from jaxloupe.capture.frames import is_hidden
+from jaxloupe.call.frames import is_hidden
 from jaxloupe.capture.rule_closures import RuleClosure
 
 DERIVATIVES = 2

@@ -18,8 +18,8 @@ from jax.extend.core import Primitive, primitives
 from jaxloupe import frameworks
 from jaxloupe._compat import jaxprs, stacks
 from jaxloupe._compat.jits import jit_settings
-from jaxloupe.capture.call import Call
-from jaxloupe.capture.frames import may_be_users
+from jaxloupe.call.frames import may_be_users
+from jaxloupe.call.resolving import Call
 from jaxloupe.capture.jit_caches import tracing_context
 from jaxloupe.capture.patches import Patch, Patches
 from jaxloupe.capture.recorder import CallTag, ModuleTag, Recorder, current_recorder, recorded_by

@@ -15,11 +15,11 @@ from typing import Any
 
 from jaxloupe._compat import jaxprs, jits, stacks
 from jaxloupe._compat.cache_context import cache_context
+from jaxloupe.call.frames import installed_module, is_hidden, may_be_users
 from jaxloupe.call.resolving import Call
 from jaxloupe.capture.comparison import differ
-from jaxloupe.capture.frames import installed_module, is_hidden, may_be_users
 from jaxloupe.core.functions import frames_from
-from jaxloupe.frameworks import nnx
+from jaxloupe.frameworks import hijax
 
 _cached_by_us_alone = weakref.WeakSet[Callable[..., Any]]()
 _generation = 0
@@ -59,7 +59,7 @@ class CacheCheck:
         if cached is None and _is_of_users_function(body):
             _cached_by_us_alone.add(call.fun)
         elif cached is not None and _differ(body, cached, is_wrapped=False):
-            self._stale[jaxprs.function_name(jaxprs.opened(body))] = None
+            self._stale[jaxprs.traced_name(jaxprs.opened(body))] = None
 
     def warn(self, call: Call, traced: jaxprs.AnyJaxpr) -> None:
         """Warns if the call, or a jitted function in it, would not run as `traced` shows it."""
@@ -80,7 +80,7 @@ class CacheCheck:
 
 def _differ(ours: jaxprs.AnyJaxpr, cached: jaxprs.AnyJaxpr, *, is_wrapped: bool) -> bool:
     # Our trace has arrays in the place of hijax Variables, so the two cannot be compared.
-    return not nnx.has_hijax_variables(cached) and differ(ours, cached, is_wrapped=is_wrapped)
+    return not hijax.has_hijax_variables(cached) and differ(ours, cached, is_wrapped=is_wrapped)
 
 
 def _is_of_users_function(body: jaxprs.AnyJaxpr) -> bool:

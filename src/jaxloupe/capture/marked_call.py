@@ -5,8 +5,8 @@ from __future__ import annotations
 from jaxloupe.call.resolving import Call
 from jaxloupe.capture.capture import PlainCapture, capture_plain_call
 from jaxloupe.capture.marks import LineMarker, ModuleMarker
-from jaxloupe.capture.packages import own_packages
+from jaxloupe.capture.packages import defining_packages
 
 
 def marked_call(call: Call, *, marks_lines: bool) -> PlainCapture:
-    return capture_plain_call(call, LineMarker(own_packages(call)) if marks_lines else ModuleMarker())
+    return capture_plain_call(call, LineMarker(defining_packages(call)) if marks_lines else ModuleMarker())

@@ -20,14 +20,14 @@ from jax.extend.core import Primitive
 
 from jaxloupe import frameworks
 from jaxloupe._compat import markers, stacks
-from jaxloupe.capture.frames import ENTRY_FUNCTION, frame_at, is_hidden
+from jaxloupe.call.frames import ENTRY_FUNCTION, frame_at, is_hidden
 from jaxloupe.capture.patches import Patch, Patches
 from jaxloupe.capture.recorder import ModuleTag, Recorder, current_recorder, recorded_by
 from jaxloupe.core import traits
 from jaxloupe.core.functions import frames_from
 from jaxloupe.core.origin import Frame, ModuleRef
-from jaxloupe.frameworks import nnx
-from jaxloupe.pytree.fields import is_leaf, with_children
+from jaxloupe.frameworks import is_leaf, nnx
+from jaxloupe.pytree.fields import with_children
 
 T = TypeVar("T")
 

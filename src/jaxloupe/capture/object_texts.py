@@ -30,9 +30,9 @@ import numpy as np
 from jaxloupe._compat import equations
 from jaxloupe._compat.jaxprs import AnyJaxpr
 from jaxloupe._compat.jits import jit_settings
+from jaxloupe.call.frames import is_users, is_users_class, is_users_module
 from jaxloupe.capture.code_reads import Names, Namespace, factories, keyword_places, names_of, passed_on, reads_of
 from jaxloupe.capture.constants import array_digest
-from jaxloupe.capture.frames import is_users, is_users_class, is_users_module
 from jaxloupe.frameworks import equinox
 
 UNSEEN = "?"

@@ -11,7 +11,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from jaxloupe._compat import stacks
 from jaxloupe._compat.jaxprs import AnyJaxpr
-from jaxloupe.capture.frames import ENTRY_FUNCTION, frame_at, is_hidden
+from jaxloupe.call.frames import ENTRY_FUNCTION, frame_at, is_hidden
 from jaxloupe.capture.hoisting import NameStack, lost_name_stacks
 from jaxloupe.capture.interception import run_inside
 from jaxloupe.capture.recorder import CallTag, Likeness, ModuleTag
@@ -62,14 +62,14 @@ class OriginReader:
         return OriginReader(self._jaxpr, self._input_paths, self._lookalikes, self.packages | packages, self._files)
 
     @functools.cached_property
-    def lost(self) -> dict[int, NameStack]:
+    def lost_name_stacks(self) -> dict[int, NameStack]:
         """The start of the name stack that each equation lost when `grad` hoisted it out of a scan, by its id."""
         return lost_name_stacks(self._jaxpr)
 
     def of(self, eqn: JaxprEqn, in_body: bool) -> Origin:
         """Returns the origin of an equation. For one `in_body`, it is relative to the call of that body."""
         traceback, name_stack = stacks.source_of(eqn)
-        key = traceback, self.lost.get(id(eqn), ()) + name_stack, in_body
+        key = traceback, self.lost_name_stacks.get(id(eqn), ()) + name_stack, in_body
         origin = self._origin_cache.get(key)
         if origin is None:
             origin = self._origin_cache[key] = self._read_origin(*key)

@@ -11,15 +11,15 @@ from typing import Any
 
 from jaxloupe import frameworks
 from jaxloupe._compat.jits import jit_settings
-from jaxloupe.capture.call import Call
-from jaxloupe.capture.frames import installed_module, is_hidden, is_in_packages, may_be_users
+from jaxloupe.call.frames import installed_module, is_hidden, is_in_packages, may_be_users
+from jaxloupe.call.resolving import Call
 from jaxloupe.core.origin import Frame, Origin
 from jaxloupe.frameworks import equinox, nnx
 
 _MAX_WRAPPERS = 100
 
 
-def own_packages(call: Call) -> frozenset[str]:
+def defining_packages(call: Call) -> frozenset[str]:
     """Returns the installed packages that define the traced function, other than JAX and its toolkits."""
     packages = set()
     for fun in _function_and_owner(call):

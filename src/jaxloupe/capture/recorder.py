@@ -23,9 +23,9 @@ from jax.extend.core import Var
 
 from jaxloupe import frameworks
 from jaxloupe._compat import jaxprs, stacks
+from jaxloupe.call.frames import ENTRY_FUNCTION, is_users, may_be_users
 from jaxloupe.call.leaves import Leaf
 from jaxloupe.capture.contents import contents_of
-from jaxloupe.capture.frames import ENTRY_FUNCTION, is_users, may_be_users
 from jaxloupe.capture.jit_caches import CacheCheck
 from jaxloupe.core.functions import frames_from
 from jaxloupe.core.origin import ModuleRef, Path, Seen, Shape, Weight

@@ -13,7 +13,7 @@ import jax
 from jax.extend.core import JaxprEqn
 
 from jaxloupe._compat import rules
-from jaxloupe.capture.frames import is_users_class, may_be_users
+from jaxloupe.call.frames import is_users_class, may_be_users
 from jaxloupe.core.functions import closure_of, names_in, with_inner_code
 
 _PLAIN_TYPES = {type(None), bool, int, float, complex, str, bytes}

@@ -12,7 +12,7 @@ from importlib.machinery import SourceFileLoader
 from types import CodeType
 
 from jaxloupe._compat import jaxprs, stacks
-from jaxloupe.capture.frames import may_be_users
+from jaxloupe.call.frames import may_be_users
 from jaxloupe.core.functions import with_inner_code
 from jaxloupe.core.origin import Frame
 
@@ -59,7 +59,7 @@ def source_files(jaxpr: jaxprs.AnyJaxpr) -> dict[str, SourceFile]:
     return files
 
 
-def quoted(frame: Frame) -> str:
+def source_line(frame: Frame) -> str:
     """Returns the text of the line that ran, or "" if that is not known."""
     if isinstance(frame.file, SourceFile):
         return frame.file.line_of(frame)

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from jaxloupe.core.text import printable
 
 # XLA's names for dtypes, where JAX's short names differ.
-_JAX_NAMES = {"pred": "bool", "s1": "i1", "s2": "i2", "s4": "i4", "s16": "i16", "s32": "i32", "s64": "i64"}
+_JAX_NAMES = {"pred": "bool"} | {f"s{bits}": f"i{bits}" for bits in (1, 2, 4, 8, 16, 32, 64)}
 _XLA_SMALL_FLOAT = re.compile(r"(f\d)(e\d\w+)")
 _BITS_IN_NAME = re.compile(r"(?:bf|f|i|s|u|c)(\d+)")
 
@@ -27,7 +27,7 @@ class ArrayType:
     sharding: tuple[object, ...] = ()
     """For each axis, the mesh axes that split it. Empty unless the type itself says that one does."""
     memory_space: str = "device"
-    own_name: str = ""
+    special_text: str = ""
     """JAX's text for a value that is not a plain array, such as `Ref{f32[3]}`. Empty for a plain array."""
     mesh_axes: tuple[str, ...] = dataclasses.field(default=(), compare=False)
     """The axes of its mesh. Empty unless its layout is known along all of them: XLA decides that of an `Auto` axis."""
@@ -45,13 +45,13 @@ class ArrayType:
     @functools.cached_property
     def text(self) -> str:
         """The dtype and shape alone, as tables and listings show them: `f32[3]`."""
-        return self.own_name or self._text_with_mesh_axes(())
+        return self.special_text or self._text_with_mesh_axes(())
 
     @functools.cached_property
     def shown(self) -> str:
         """The text for pictures, with all that is known of the sharding: `f32[64@data,4]`, or `f32[8,4]{data}`."""
         varying = "{" + ",".join(self.varying) + "}" if self.varying else ""
-        return self.own_name or self._text_with_mesh_axes(self.sharding or self.placement) + varying
+        return self.special_text or self._text_with_mesh_axes(self.sharding or self.placement) + varying
 
     @property
     def sharded_text(self) -> str:
@@ -59,8 +59,8 @@ class ArrayType:
         if not self.sharding:
             return self.text
         array_text = printable(self._text_with_mesh_axes(self.sharding))
-        if self.own_name:
-            return re.sub(r"\w+\[.*\]", lambda _: array_text, self.own_name)
+        if self.special_text:
+            return re.sub(r"\w+\[.*\]", lambda _: array_text, self.special_text)
         return array_text
 
     def _text_with_mesh_axes(self, spec: tuple[object, ...]) -> str:
@@ -86,7 +86,7 @@ class ArrayType:
     @property
     def is_scalar(self) -> bool:
         """Whether it is a plain array of rank 0."""
-        return not self.shape and not self.own_name
+        return not self.shape and not self.special_text
 
     @functools.cached_property
     def dims(self) -> tuple[int, ...]:

@@ -113,9 +113,9 @@ def _row_names(by: object, origin: Origin, inclusive: bool) -> list[_RowName]:
     if by == "module":
         names = [_RowName(module.path) for module in origin.modules[levels]]
     elif by == "line":
-        names = [_RowName(str(frame), frame.file) for frame in origin.own_frames[levels]]
+        names = [_RowName(str(frame), frame.file) for frame in origin.shown_frames[levels]]
     else:
-        names = [_function_row_name(frame) for frame in origin.own_frames[levels]]
+        names = [_function_row_name(frame) for frame in origin.shown_frames[levels]]
     return names or [_RowName(f"(no {by})")]
 
 

@@ -42,7 +42,7 @@ def users_in(used: Mapping[T, Collection[T]]) -> dict[T, list[T]]:
     return users
 
 
-def in_order(used: Mapping[T, Collection[T]]) -> list[T]:
+def topological_order(used: Mapping[T, Collection[T]]) -> list[T]:
     """Returns the nodes in topological order. The mapping's own order settles ties, and breaks cycles."""
     nodes, users = list(used), users_in(used)
     positions = {node: position for position, node in enumerate(nodes)}

@@ -151,7 +151,7 @@ class Origin:
     @property
     def line(self) -> Frame | None:
         """The innermost frame of the user's; without one, the innermost of a library."""
-        frames = self.own_frames
+        frames = self.shown_frames
         return frames[-1] if frames else None
 
     @property
@@ -159,7 +159,7 @@ class Origin:
         return str(self.line or NO_LINE)
 
     @property
-    def own_frames(self) -> list[Frame]:
+    def shown_frames(self) -> list[Frame]:
         """The user's frames, or a library's if the user has none here. The last is `line`."""
         frames = self.frames
         return [frame for frame in frames if frame.is_user] or frames

@@ -41,14 +41,14 @@ ELEMENTWISE = ONE_STEP_EACH - {"bitcast_convert_type", "select_if_vmap"} | _ops(
     power reduce-precision remainder select sine subtract""",
 )
 """An element of the result depends on the operands' elements at its own index alone."""
-FINITE_SLOPE = _ops(
+FINITE_DERIVATIVE = _ops(
     """abs add add_any broadcast_in_dim clamp convert_element_type copy cos eq erf exp exp2 expm1 ge gt le logistic lt
     max min mul ne neg polynomial pvary select_n sign sin square sub tanh"""
 )
 """Where their operands and results are finite, so are their derivatives."""
-ORDER_FREE = _ops("add add_any after_all and eq max min mul ne or xor", "after-all maximum minimum multiply")
+COMMUTATIVE = _ops("add add_any after_all and eq max min mul ne or xor", "after-all maximum minimum multiply")
 """They are commutative."""
-COMMONPLACE = ORDER_FREE | _ops("neg sub", "negate subtract")
+COMMONPLACE = COMMUTATIVE | _ops("neg sub", "negate subtract")
 """They are so common that they say little of what a function does."""
 PRODUCTS = _ops("conv_general_dilated dot_general ragged_dot_general", "convolution dot ragged-dot scaled-dot")
 FACTORIZATIONS = _ops(

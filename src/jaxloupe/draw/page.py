@@ -6,7 +6,7 @@ import re
 from typing import NamedTuple, SupportsIndex
 
 from jaxloupe.core.nesting import room_to_nest
-from jaxloupe.draw.folding.fit import Folder
+from jaxloupe.draw.folding.fit import GraphFolder
 from jaxloupe.draw.folding.tree import BoxTree
 from jaxloupe.draw.folding.view_dot import Drawing
 from jaxloupe.draw.layout import lay_out
@@ -19,7 +19,7 @@ _SIZE = re.compile(r'<svg width="([\d.]+)pt" height="([\d.]+)pt"')
 
 
 class Page(NamedTuple):
-    folder: Folder
+    folder: GraphFolder
     tree: BoxTree
     drawing: Drawing
     svg: str | None
@@ -35,7 +35,7 @@ def checked_budget(max_nodes: int) -> int:
 
 
 @room_to_nest()
-def fitted_page(folder: Folder, budget: int) -> Page:
+def fitted_page(folder: GraphFolder, budget: int) -> Page:
     """Returns a drawing that fits a page. Whoever asks for more than the default budget has asked for a larger page."""
     if budget > DEFAULT_BUDGET:
         return Page(folder, *folder.fit(budget), None)

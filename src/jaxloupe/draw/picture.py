@@ -15,7 +15,7 @@ from jaxloupe.core.nesting import room_to_nest
 from jaxloupe.draw.explorer.answers import Answers
 from jaxloupe.draw.explorer.document import for_notebook, page_of, page_of_svg
 from jaxloupe.draw.files import check_writable, write_atomically
-from jaxloupe.draw.folding.fit import Folder
+from jaxloupe.draw.folding.fit import GraphFolder
 from jaxloupe.draw.layout import DEFAULT_TIMEOUT, lay_out
 from jaxloupe.draw.page import DEFAULT_BUDGET, Page, fitted_page
 from jaxloupe.draw.whole import Graph, main_region
@@ -139,7 +139,7 @@ def _picture_of(graph: str | Graph | Picture, path: Path) -> Picture:
     if isinstance(graph, str):
         return Picture(graph, path.stem)
     if path.suffix.lower() == ".html":
-        return Picture(fitted_page(Folder(cells_of(main_region(graph))), DEFAULT_BUDGET), "")
+        return Picture(fitted_page(GraphFolder(cells_of(main_region(graph))), DEFAULT_BUDGET), "")
     return Picture(graph.to_dot(), path.stem)
 
 

@@ -75,7 +75,7 @@ def paint_of(node: Node) -> Paint:
 def order_matters(node: Node) -> bool:
     """Returns whether the edges into a node need the numbers of its operands."""
     wired = {operand for operand in node.operands if not isinstance(operand, str)}
-    return len(wired) > 1 and node.op not in traits.ORDER_FREE
+    return len(wired) > 1 and node.op not in traits.COMMUTATIVE
 
 
 def types_text(types: Sequence[str]) -> str:

@@ -14,7 +14,7 @@ import jax
 from jax.experimental.layout import Format, Layout
 from jax.sharding import NamedSharding
 
-from jaxloupe._compat import arrays, jaxprs, tracers
+from jaxloupe._compat import arrays
 from jaxloupe.core.functions import closure_of, frames_from
 from jaxloupe.core.order import post_order
 from jaxloupe.core.units import first_few
@@ -47,53 +47,6 @@ def variable_types() -> tuple[type, ...]:
 
 def is_variable(value: object) -> bool:
     return isinstance(value, variable_types())
-
-
-def is_hijax(value: object) -> bool:
-    """Returns whether it is a Variable with `hijax=True`, or a tracer of one. Those are no pytrees."""
-    return isinstance(value, getattr(_variable_library(), "HijaxVariable", ()))
-
-
-def has_hijax_variables(jaxpr: jaxprs.AnyJaxpr) -> bool:
-    variable_type = getattr(_variable_library(), "AbstractVariable", ())
-    if not variable_type or not tracers.has_hijax(jaxpr):
-        return False
-    atoms = [*jaxprs.opened(jaxpr).invars, *(atom for eqn in jaxprs.equations_in(jaxpr) for atom in eqn.invars)]
-    return any(isinstance(atom.aval, variable_type) for atom in atoms)
-
-
-def sets_hijax_variables(jaxpr: jaxprs.AnyJaxpr) -> bool:
-    return any(eqn.primitive.name == "set_variable" for eqn in jaxprs.equations_in(jaxpr))
-
-
-def _variable_library() -> Any:
-    return sys.modules.get("flax.nnx.variablelib")
-
-
-def readable(variable: Any) -> Any:
-    """Returns a plain Variable with the contents of a hijax one, which can be read without a trace noticing."""
-    if not is_hijax(variable):
-        return variable
-    if not isinstance(variable, jax.core.Tracer):
-        return jax.tree.unflatten(variable._treedef, variable._leaves)
-    with tracers.in_trace_of(variable):
-        return _variable_library()._get_hijax_state(variable)
-
-
-def with_hijax(variable: Any, hijax: bool, value: Any) -> Any:
-    """Returns a new Variable of the same type and metadata, with this value."""
-    plain = readable(variable)
-    return plain.from_metadata(value, plain.get_metadata() | {"hijax": hijax})
-
-
-def stand_in_for_hijax(variable: Any, value: Any) -> Any:
-    """Returns a Variable that behaves in a trace as this one does outside it.
-
-    In Flax 0.12.8 a transformation can change a hijax Variable. In 0.12.12 it can only if that holds a ref, which is
-    how a plain Variable behaves too.
-    """
-    is_mutable = hasattr(_variable_library().AbstractVariable, "lo_ty_qdd") and not isinstance(value, jax.Ref)
-    return with_hijax(variable, is_mutable, value)
 
 
 def check_mutable(node: object) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from jaxloupe.capture.call import resolve_call
+from jaxloupe.call.resolving import resolve_call
 from jaxloupe.capture.capture import capture_with_inputs
 from jaxloupe.core.collector import without_full_collections
 from jaxloupe.draw.whole import Graph

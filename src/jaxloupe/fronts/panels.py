@@ -15,7 +15,7 @@ from jaxloupe.analysis.summary.report import summarize, with_repeats
 from jaxloupe.analysis.summary.tree import CallTree
 from jaxloupe.analysis.timing.times import Times
 from jaxloupe.capture.capture import Capture
-from jaxloupe.capture.sources import quoted
+from jaxloupe.capture.sources import source_line
 from jaxloupe.core.cells import Cell, Cells, cells_of
 from jaxloupe.core.graph import Region
 from jaxloupe.core.layers.layer import Layer
@@ -57,10 +57,10 @@ def answers_of(
     answers.shade = measure.name if measure else _SHADES.get(color, AS_DRAWN)
     if edits is not None:
         answers.lists["Edits"], answers.shade = list(edit_remarks(edits)), "edits"
-    # A saved module is not quoted: the files that it names are another run's, or another person's.
+    # A saved module is not source_line: the files that it names are another run's, or another person's.
     if capture:
         answers.lists["Findings"] = finding_remarks(capture, main, cells)
-        answers.quote = quoted
+        answers.quote = source_line
     if is_compiled:
         answers.lists["Kernels"] = list(_kernels(graph, platform))
     return answers
@@ -71,7 +71,7 @@ def answers_of_values(graph: Region, capture: Capture | None, platform: str, mea
     answers = answers_of(graph, graph, capture, platform, measure=measure)
     if capture is None and answers.outline:
         note = "For saved bytes and lint findings, draw the `Program` that `trace` gives."
-        answers.outline, answers.quote = answers.outline._replace(note=note), quoted
+        answers.outline, answers.quote = answers.outline._replace(note=note), source_line
     return answers
 
 

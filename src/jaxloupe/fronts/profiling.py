@@ -21,14 +21,14 @@ from jaxloupe.analysis.timing.launches import Run, launch_count, runs_in
 from jaxloupe.analysis.timing.overlap import clock_shares
 from jaxloupe.analysis.timing.report import TimeBy, TimeRow, time_figures, time_table
 from jaxloupe.analysis.timing.times import Times, times_of
-from jaxloupe.capture.call import resolve_call
+from jaxloupe.call.resolving import resolve_call
 from jaxloupe.capture.capture import capture_with_inputs
 from jaxloupe.core.cells import cells_of
 from jaxloupe.core.nesting import room_to_nest
 from jaxloupe.core.table import Table
 from jaxloupe.core.units import first_few, seconds_text
 from jaxloupe.draw.explorer.answers import Measure
-from jaxloupe.draw.folding.fit import Folder
+from jaxloupe.draw.folding.fit import GraphFolder
 from jaxloupe.draw.folding.focus import focus_name
 from jaxloupe.draw.folding.shading import ByAmount
 from jaxloupe.draw.page import DEFAULT_BUDGET, checked_budget
@@ -106,7 +106,7 @@ class Profile:
         if stage == "hlo" and not is_compiled:
             raise ValueError("Time is drawn on the 'jaxpr' or the 'optimized' stage, not on 'hlo'.")
         figures = time_figures(self._times, None if is_compiled else cell_costs(graph, self.program._platform))
-        folder = Folder(cells_of(graph), focus_name(focus), ByAmount(figures))
+        folder = GraphFolder(cells_of(graph), focus_name(focus), ByAmount(figures))
         measure = Measure("time", "seconds", {cell: figures.amount(cell) for cell in figures.cells})
         return self.program._picture(graph, folder, budget, is_compiled=is_compiled, times=self._times, measure=measure)
 

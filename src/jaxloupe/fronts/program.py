@@ -30,7 +30,7 @@ from jaxloupe.core.graph import Region
 from jaxloupe.core.nesting import room_to_nest
 from jaxloupe.core.table import Table
 from jaxloupe.draw.explorer.answers import Answers
-from jaxloupe.draw.folding.fit import Folder
+from jaxloupe.draw.folding.fit import GraphFolder
 from jaxloupe.draw.folding.focus import focus_name
 from jaxloupe.draw.page import DEFAULT_BUDGET, checked_budget, fitted_page
 from jaxloupe.draw.picture import Picture
@@ -141,16 +141,16 @@ class Program:
         graph, edits = stages.graph(stage), None
         if against is None:
             shading = None if color is None else shading_for(color, graph, self._platform)
-            folder = Folder(cells_of(graph), focus_name(focus), shading)
+            folder = GraphFolder(cells_of(graph), focus_name(focus), shading)
         elif color is not None or stage not in (None, "jaxpr"):
             raise ValueError("against= colours the 'jaxpr' stage by its edits, so it takes no other stage or color=.")
         else:
             edits = EditMarks(_traced(against, "against="), _traced(self, "against=")).marks
-            folder = Folder(cells_of(graph), focus_name(focus), ByEdit(edits), edits)
+            folder = GraphFolder(cells_of(graph), focus_name(focus), ByEdit(edits), edits)
         is_compiled = self._is_saved_optimized if stage is None else stage == "optimized"
         return self._picture(graph, folder, budget, is_compiled=is_compiled, color=color, edits=edits)
 
-    def _picture(self, graph: Region, folder: Folder, budget: int, **panel_options: Any) -> Picture:
+    def _picture(self, graph: Region, folder: GraphFolder, budget: int, **panel_options: Any) -> Picture:
         platform = self._platform
 
         def answers() -> Answers:  # Only the explorer asks, and only it needs the default stage's graph.

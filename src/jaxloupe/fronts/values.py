@@ -33,7 +33,7 @@ from jaxloupe.core.graph import Region
 from jaxloupe.core.grouping import grouped
 from jaxloupe.core.table import Table
 from jaxloupe.draw.explorer.answers import Measure
-from jaxloupe.draw.folding.fit import Folder
+from jaxloupe.draw.folding.fit import GraphFolder
 from jaxloupe.draw.folding.focus import focus_name, is_named
 from jaxloupe.draw.page import DEFAULT_BUDGET, checked_budget, fitted_page
 from jaxloupe.draw.picture import Picture
@@ -144,7 +144,7 @@ class Values:
                 cell = cell_at.get(self._wiring.makers[tap.place])
                 if cell is not None:
                     largest_rms[cell] = max(largest_rms.get(cell, 0.0), rms)
-        folder = Folder(cells, focus_name(focus), ByRms(largest_rms))
+        folder = GraphFolder(cells, focus_name(focus), ByRms(largest_rms))
         measure = Measure("RMS", "rms", largest_rms)
         answers = functools.partial(answers_of_values, graph, self._wiring.capture, jax.default_backend(), measure)
         return Picture(fitted_page(folder, budget), folder.title, answers)

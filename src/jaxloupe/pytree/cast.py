@@ -9,8 +9,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import PyTree
 
-from jaxloupe.frameworks import equinox
-from jaxloupe.pytree.fields import is_leaf
+from jaxloupe.frameworks import equinox, is_leaf
 from jaxloupe.pytree.leaves import LeafError, as_jax, is_array, is_number, refuse_foreign_array, type_of
 from jaxloupe.pytree.members import error_at_leaf
 

@@ -12,8 +12,8 @@ from jaxtyping import PyTree
 from jaxloupe import frameworks
 from jaxloupe._compat import arrays
 from jaxloupe.core.table import Table
-from jaxloupe.frameworks import equinox
-from jaxloupe.pytree.fields import is_leaf, one_level
+from jaxloupe.frameworks import equinox, is_leaf
+from jaxloupe.pytree.fields import one_level
 from jaxloupe.pytree.leaves import describe, is_array, is_data, same, shortened, type_of
 from jaxloupe.pytree.skeleton import Placeholder
 from jaxloupe.pytree.values import ValueComparison

@@ -15,10 +15,6 @@ from jaxloupe.frameworks import nnx
 KeyPath = tuple[Any, ...]
 
 
-def is_leaf(node: object) -> bool:
-    return jax.tree_util.all_leaves([node])
-
-
 def outermost(tree: object, types: tuple[type, ...]) -> list[Any]:
     """Returns the nodes of these types that are not inside another such node."""
     nodes = jax.tree.leaves(tree, lambda node: isinstance(node, types)) if types else ()

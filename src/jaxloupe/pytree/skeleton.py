@@ -14,8 +14,8 @@ import jax
 from jaxtyping import PyTree
 
 from jaxloupe import frameworks
-from jaxloupe.frameworks import nnx
-from jaxloupe.pytree.fields import fields, is_leaf, outermost, with_children, with_fields
+from jaxloupe.frameworks import is_leaf, nnx
+from jaxloupe.pytree.fields import fields, outermost, with_children, with_fields
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

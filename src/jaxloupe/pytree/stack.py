@@ -11,11 +11,11 @@ import numpy as np
 from jaxtyping import PyTree
 
 from jaxloupe import frameworks
+from jaxloupe.frameworks import is_leaf
 from jaxloupe.frameworks.axes import AxisChange, stacking
 from jaxloupe.pytree import host
 from jaxloupe.pytree.axes import integer_axis, new_axis
 from jaxloupe.pytree.column import Column
-from jaxloupe.pytree.fields import is_leaf
 from jaxloupe.pytree.fixed import fixed, unfixed
 from jaxloupe.pytree.leaves import is_array, is_data, type_of
 from jaxloupe.pytree.members import GROUP_HINT, Members, Mismatch, member_list, pytree_hint

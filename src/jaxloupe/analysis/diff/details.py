@@ -196,7 +196,7 @@ def signature_of(term: Term) -> str:
     # The site of a body's input is the equation that has the body.
     bodies = jaxprs.bodies_of(term.site.eqn) if term.site and term.op not in BODY_INPUTS else []
     if bodies:
-        call = f"{term.op} of {jaxprs.function_name(bodies[-1].jaxpr) or 'a function'}"
+        call = f"{term.op} of {jaxprs.traced_name(bodies[-1].jaxpr) or 'a function'}"
     else:
         operands = ", ".join(map(_operand_name, term.operands))
         call = f"{term.op}({shortened(operands)})"

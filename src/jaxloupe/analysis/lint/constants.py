@@ -41,7 +41,7 @@ def large_constants(cells: Cells, roots: Iterable[tuple[str, object]], max_bytes
     for cell in cells.all:
         if cell.node.kind != "constant" or not cell.users:
             continue
-        is_ref = bool(cell.node.types[0].own_name)  # A Ref is passed in, and not compiled in.
+        is_ref = bool(cell.node.types[0].special_text)  # A Ref is passed in, and not compiled in.
         if not is_ref and bytes_of(cell.node.types) > max_bytes:
             large.setdefault(id(cell.node.params["value"]), cell)
     if not large:

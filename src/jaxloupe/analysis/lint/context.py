@@ -6,8 +6,8 @@ import functools
 from collections.abc import Iterator
 
 from jaxloupe.analysis.hoisted import hoisted_cells
+from jaxloupe.call.frames import is_in_packages
 from jaxloupe.capture.capture import Capture
-from jaxloupe.capture.frames import is_in_packages
 from jaxloupe.core import traits
 from jaxloupe.core.cells import Cell, Cells, callers_of
 

@@ -154,7 +154,7 @@ def _missed_arrays(cells: Cells, arguments: list[Cell], boundary: _Boundary) -> 
     """Returns the arrays that are not donated, and over which XLA could write their new versions."""
     # JAX gives a donated array to any result of its type, so only the results that are left over count.
     free_outputs = Counter(map(_buffer_type, cells.outputs)) - Counter(map(_buffer_type, boundary.donated))
-    kept = [cell for cell in arguments if cell not in boundary.donated and not cell.node.types[0].own_name]
+    kept = [cell for cell in arguments if cell not in boundary.donated and not cell.node.types[0].special_text]
     if _bytes(cell for cell in kept if free_outputs[_buffer_type(cell)]) < MIN_BYTES:
         return []
 

@@ -48,7 +48,7 @@ class KeyValue(NamedTuple):
 
 def may_make_keys(array: ArrayType) -> bool:
     """Returns whether an array is of keys, or of the integers or booleans that keys may be computed from."""
-    return array.dtype.startswith(("key", "u", "i", "bool")) and not array.own_name
+    return array.dtype.startswith(("key", "u", "i", "bool")) and not array.special_text
 
 
 class KeyValues:

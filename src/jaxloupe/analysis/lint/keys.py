@@ -13,7 +13,7 @@ from jaxloupe.analysis.lint.key_values import SPLIT, KeyValue, KeyValues, may_ma
 from jaxloupe.analysis.lint.mistake import Mistake
 from jaxloupe.analysis.lint.splits import Splits
 from jaxloupe.analysis.liveness import with_all_they_read
-from jaxloupe.capture.frames import is_in_packages
+from jaxloupe.call.frames import is_in_packages
 from jaxloupe.core import traits
 from jaxloupe.core.cells import Cell, Cells, callers_of
 
@@ -61,7 +61,7 @@ def _verb(use: Cell) -> str:
 def _earlier_place(earlier: Cell, later: Cell) -> str:
     if earlier.origin.line != later.origin.line:
         return f"at {earlier.origin.line_text}"
-    for first_caller, second_caller in zip(earlier.origin.own_frames, later.origin.own_frames, strict=False):
+    for first_caller, second_caller in zip(earlier.origin.shown_frames, later.origin.shown_frames, strict=False):
         if first_caller != second_caller:
             return f"on this line, which {first_caller} and {second_caller} both call"
     return "on this line"

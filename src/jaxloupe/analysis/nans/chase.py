@@ -10,7 +10,7 @@ from jax.extend.core import JaxprEqn
 from jaxloupe._compat import jaxprs, stacks
 from jaxloupe.analysis.nans.elements import EXTREMES, INFINITY, NAN, Element, Index, Symptom
 from jaxloupe.analysis.nans.levels import Doubt, Level, Nesting, Spot
-from jaxloupe.capture.frames import is_hidden
+from jaxloupe.call.frames import is_hidden
 from jaxloupe.core import traits
 from jaxloupe.core.origin import Origin
 

@@ -15,7 +15,7 @@ from jaxloupe.analysis.nans.chase import Chase, Step, position_of
 from jaxloupe.analysis.nans.elements import INFINITY, NAN, Symptom, broadcast_index, is_elementwise
 from jaxloupe.analysis.nans.levels import Spot
 from jaxloupe.analysis.nans.report import NanReport
-from jaxloupe.capture.call import Call
+from jaxloupe.call.resolving import Call
 from jaxloupe.capture.capture import Capture, definition_line
 from jaxloupe.core.origin import NOWHERE
 
@@ -69,7 +69,7 @@ def _report(call: Call, capture: Capture, chase: Chase, output: str) -> NanRepor
     return NanReport(
         primitive=primitive,
         line=str(origin.line or definition_line(capture)),
-        stack=tuple(f"{frame} in {frame.function.rpartition('<locals>.')[2]}" for frame in origin.own_frames),
+        stack=tuple(f"{frame} in {frame.function.rpartition('<locals>.')[2]}" for frame in origin.shown_frames),
         module=origin.module,
         iterations=step.level.nesting.iterations if step and argument is None else (),
         index=index,

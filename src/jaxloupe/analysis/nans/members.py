@@ -14,7 +14,7 @@ from jaxloupe.analysis.nans.chase import Footprint
 from jaxloupe.analysis.nans.elements import Index
 from jaxloupe.analysis.nans.levels import Nesting
 from jaxloupe.analysis.nans.report import Membership
-from jaxloupe.capture.call import Call
+from jaxloupe.call.resolving import Call
 from jaxloupe.core import traits
 from jaxloupe.pytree.groups.classes import Rows
 from jaxloupe.pytree.groups.groups import Groups

@@ -12,7 +12,7 @@ from jaxloupe._compat.cache_misses import check_frame_names
 from jaxloupe._compat.trace_events import Listener, Work, is_nested
 from jaxloupe.analysis.retraces.ledger import Ledger
 from jaxloupe.analysis.retraces.report import Compile
-from jaxloupe.capture.frames import installed_module, may_be_users
+from jaxloupe.call.frames import installed_module, may_be_users
 from jaxloupe.core.table import Table
 from jaxloupe.errors import UnsupportedVersionError
 

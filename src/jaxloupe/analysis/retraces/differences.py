@@ -16,9 +16,9 @@ from jaxloupe.analysis.retraces.identity import contents, new_object
 from jaxloupe.analysis.retraces.placement import Placement, memory_change, placement_change
 from jaxloupe.analysis.retraces.signature import Signature, is_same_key
 from jaxloupe.core.text import without_addresses
-from jaxloupe.frameworks import nnx
+from jaxloupe.frameworks import is_leaf, nnx
 from jaxloupe.pytree.diff import Difference, differences
-from jaxloupe.pytree.fields import is_leaf, one_level
+from jaxloupe.pytree.fields import one_level
 from jaxloupe.pytree.leaves import describe, is_number, shortened
 
 

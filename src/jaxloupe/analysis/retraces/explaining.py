@@ -25,7 +25,7 @@ from jaxloupe.analysis.retraces.history import MAX_CALLS, CallRecord, History
 from jaxloupe.analysis.retraces.identity import Contents, contents, new_object
 from jaxloupe.analysis.retraces.report import Tally
 from jaxloupe.analysis.retraces.signature import Signature, signature_of
-from jaxloupe.capture.call import Argument
+from jaxloupe.call.resolving import Argument
 
 
 class Explainer:

@@ -15,7 +15,7 @@ import numpy as np
 
 from jaxloupe import frameworks
 from jaxloupe.analysis.retraces.causes import NewObject, ValueChange
-from jaxloupe.capture.frames import frame_at
+from jaxloupe.call.frames import frame_at
 from jaxloupe.core.functions import closure_of, defaults_of
 from jaxloupe.core.paths import Path, is_index
 from jaxloupe.pytree.leaves import describe, is_array, shortened

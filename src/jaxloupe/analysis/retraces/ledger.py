@@ -15,7 +15,7 @@ from jaxloupe.analysis.retraces.causes import Cause, Note, Reason
 from jaxloupe.analysis.retraces.definitions import FunctionDefinition, definition_of
 from jaxloupe.analysis.retraces.explaining import Explainer
 from jaxloupe.analysis.retraces.report import Compile, Tally
-from jaxloupe.capture.frames import frame_at, is_users
+from jaxloupe.call.frames import frame_at, is_users
 from jaxloupe.errors import UnsupportedVersionError
 
 _Place = tuple[str, int]

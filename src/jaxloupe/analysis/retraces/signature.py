@@ -11,7 +11,7 @@ import jax
 
 from jaxloupe._compat.jit_wrappers import Wrapper, WrittenCall
 from jaxloupe.analysis.retraces.placement import Placement, placement_of
-from jaxloupe.capture.call import Argument, Static, resolve_call, static
+from jaxloupe.call.resolving import Argument, Static, resolve_call, static
 from jaxloupe.frameworks import nnx
 from jaxloupe.pytree.leaves import is_array, is_number, type_of
 

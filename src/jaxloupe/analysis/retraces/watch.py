@@ -15,7 +15,7 @@ from jaxloupe._compat import cache_misses, jit_wrappers, pmaps
 from jaxloupe._compat.trace_events import Listener, Phase, Work
 from jaxloupe.analysis.retraces.history import CallRecord, Explanation, History
 from jaxloupe.analysis.retraces.signature import Signature, is_same_key, signature_of
-from jaxloupe.capture.call import resolve_call
+from jaxloupe.call.resolving import resolve_call
 from jaxloupe.errors import RetraceWarning
 
 P = ParamSpec("P")

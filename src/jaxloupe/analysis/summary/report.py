@@ -132,7 +132,7 @@ def _add_flops(tree: CallTree, costs: Mapping[Cell, Cost]) -> None:
 
 def _add_saved_bytes(tree: CallTree) -> None:
     for array in saved_arrays(tree.cells) or ():
-        node = tree.named_node(array.apart) if array.apart else tree.node_of(array.maker.origin)
+        node = tree.named_node(array.row_name) if array.row_name else tree.node_of(array.maker.origin)
         tree.figures[node]["saved_bytes"] += array.bytes
 
 

@@ -6,7 +6,7 @@ import functools
 import itertools
 from collections import Counter, defaultdict
 
-from jaxloupe.capture.frames import installed_module
+from jaxloupe.call.frames import installed_module
 from jaxloupe.core.cells import Cells
 from jaxloupe.core.figures import function_name
 from jaxloupe.core.layers.layer import Layer

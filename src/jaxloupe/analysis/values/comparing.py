@@ -18,6 +18,7 @@ from jaxloupe.analysis.values.taps import Tap, Taps
 from jaxloupe.analysis.values.watcher import Readings
 from jaxloupe.core.cells import callers_of
 from jaxloupe.core.columns import Look, TableColumn
+from jaxloupe.core.paths import Path, is_position
 from jaxloupe.core.table import Table
 from jaxloupe.core.units import first_few, number_text
 
@@ -91,12 +92,13 @@ def _with_trips_first(array: np.ndarray, callers: list[str], rank: int) -> np.nd
     return np.moveaxis(array, range(outer + devices, outer + devices + inner), range(outer, outer + inner))
 
 
-def _without_numbers(tap: Tap) -> str:
-    return re.sub(r"\[\d+\]|_\d+\b", "", tap.name)
+def _without_numbers(tap: Tap) -> Path:
+    """Returns a layer's path without positions in lists, and without Linen's numbers, as in `Dense_0`."""
+    return tuple(re.sub(r"_\d+$", "", step) for step in tap.path if not is_position(step))
 
 
 def _classes_and_attribute(tap: Tap) -> Hashable:
-    return (tap.classes[-2:], _without_numbers(tap).rpartition(".")[2]) if tap.classes else None
+    return (tap.classes[-2:], _without_numbers(tap)[-1:]) if tap.classes and tap.path else None
 
 
 _LIKENESSES: list[Callable[[Tap], Hashable]] = [

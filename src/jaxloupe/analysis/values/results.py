@@ -18,7 +18,7 @@ from jaxloupe.call.reach import Part, pytree_children
 from jaxloupe.call.running import Trial
 from jaxloupe.core.functions import closure_of
 from jaxloupe.core.origin import Path
-from jaxloupe.frameworks import is_leaf, nnx
+from jaxloupe.frameworks import hijax, is_leaf, nnx
 
 Leaves = dict[Path, Any]
 
@@ -88,7 +88,7 @@ def _inner_parts(part: Part) -> list[Part] | None:
     """Returns None for a leaf."""
     path, value = part
     if nnx.is_variable(value):
-        return [Part(path, nnx.readable(value).get_raw_value())]
+        return [Part(path, hijax.readable(value).get_raw_value())]
     if not is_leaf(value):
         return [Part((*path, step), child) for step, child in pytree_children(value)]
     if isinstance(value, types.FunctionType):  # Each run may make its own, from the same code.

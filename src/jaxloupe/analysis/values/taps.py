@@ -20,6 +20,7 @@ from jaxloupe.core.cells import Cell, callers_of, cells_of
 from jaxloupe.core.figures import function_name
 from jaxloupe.core.grouping import Numbered
 from jaxloupe.core.origin import Scope
+from jaxloupe.core.paths import Path
 from jaxloupe.core.units import first_few
 from jaxloupe.pytree.groups.marks import MembersTag
 from jaxloupe.stages.jaxpr.graph import jaxpr_graph
@@ -65,6 +66,8 @@ class Tap:
     """A number that all the arrays of one call, or of one run of a line, have in common."""
     classes: tuple[str, ...] = ()
     """The classes of the modules around it, outermost first."""
+    path: Path = ()
+    """The path of its module, if it is a module's output."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -114,8 +117,9 @@ class Taps:
             for name, visit in _names_and_visits(marker, by):
                 number = visit_numbers((marker.caller, id(visit), backward, times_met[key]))
                 classes = tuple(module.class_name for module in marker.origin.modules)
+                path = marker.origin.modules[-1].layer_path if by == "module" else ()
                 loops = self.loops_of(marker)
-                taps.append(Tap(name, backward, marker.node.types[0], marker.index, loops, number, classes))
+                taps.append(Tap(name, backward, marker.node.types[0], marker.index, loops, number, classes, path))
         return taps
 
     def loops_of(self, cell: Cell) -> tuple[EnclosingLoop, ...]:

@@ -15,7 +15,7 @@ from jaxloupe.draw.folding.view_dot import Drawing, drawing_of
 _MIN_UNTANGLED_NODES = 12
 
 
-class Folder:
+class GraphFolder:
     """Draws one graph at any budget. `marked` cells are kept out of repeats, and are the first to be shown."""
 
     def __init__(

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from jaxloupe.core.cells import Cell
 from jaxloupe.core.grouping import grouped
-from jaxloupe.core.order import in_order
+from jaxloupe.core.order import topological_order
 from jaxloupe.draw.folding.box import Box
 from jaxloupe.draw.folding.view import View, returning_edges
 
@@ -81,7 +81,7 @@ def _heights(view: View, frames: _Frames, returning: Collection[_Edge]) -> dict[
         if (tail, head) not in returning:
             used[head].append(tail)
     # The backward pass climbs, so its first boxes are the lowest.
-    return {box: position if box.backward else -position for position, box in enumerate(in_order(used))}
+    return {box: position if box.backward else -position for position, box in enumerate(topological_order(used))}
 
 
 def _representative(edges: list[_Edge], role: Role, heights: dict[Box, int], has_both_passes: bool) -> _Edge:

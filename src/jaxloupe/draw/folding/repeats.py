@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 from jaxloupe.core.cells import Cell
 from jaxloupe.core.grouping import grouped
-from jaxloupe.core.order import in_order, reached, strong_components, users_in
+from jaxloupe.core.order import reached, strong_components, topological_order, users_in
 from jaxloupe.core.paths import Path
 from jaxloupe.core.siblings import fold_siblings, pattern_of
 from jaxloupe.draw.folding.likeness import Form, Likeness
@@ -115,7 +115,7 @@ def _loops(
     chains = []
     for connected in reached(members, inner_uses, users_in(inner_uses)):
         connected.sort(key=positions.__getitem__)
-        chains.append(in_order({instance: inner_uses[instance] for instance in connected}))
+        chains.append(topological_order({instance: inner_uses[instance] for instance in connected}))
     # Independent chains that go through the same families are instances of the same loops.
     for sequence, parallel in grouped(chains, lambda chain: tuple(map(family_of.__getitem__, chain))).items():
         for start, period, end in _periods(sequence):

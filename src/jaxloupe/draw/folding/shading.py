@@ -24,8 +24,8 @@ _PREFIXES: list[str | tuple[str, ...]] = [
     "bf16",
     "f16",
     "f64",
-    ("i", "s", "u"),
-    ("bool", "pred"),
+    ("i", "u"),
+    "bool",
     "c",
     "f",
 ]

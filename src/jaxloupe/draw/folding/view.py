@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from jaxloupe.core.cells import Cell, Wire
 from jaxloupe.core.grouping import grouped
-from jaxloupe.core.order import in_order, strong_components
+from jaxloupe.core.order import strong_components, topological_order
 from jaxloupe.draw.folding.arrays import root_pattern, title_of
 from jaxloupe.draw.folding.box import Box, at_most, with_ancestors
 from jaxloupe.draw.folding.opening import boxes_to_open
@@ -118,7 +118,7 @@ def returning_edges(view: View, weak: Collection[tuple[Box, Box]] = ()) -> set[t
         for head in boxes:
             if head in component:
                 firm_uses[head] = [tail for tail in used[head] if tail in component and (tail, head) not in weak]
-        positions = {box: position for position, box in enumerate(in_order(firm_uses))}
+        positions = {box: position for position, box in enumerate(topological_order(firm_uses))}
         for head in firm_uses:
             returning.update((tail, head) for tail in used[head] if positions.get(tail, -1) > positions[head])
     return returning

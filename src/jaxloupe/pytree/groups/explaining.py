@@ -13,9 +13,9 @@ from jaxtyping import PyTree
 
 from jaxloupe import frameworks
 from jaxloupe.core.table import Table
-from jaxloupe.frameworks import nnx
+from jaxloupe.frameworks import is_leaf, nnx
 from jaxloupe.pytree.diff import Difference, differences
-from jaxloupe.pytree.fields import is_leaf, one_level, with_children
+from jaxloupe.pytree.fields import one_level, with_children
 from jaxloupe.pytree.fixed import digest
 from jaxloupe.pytree.groups.integers import Integers
 from jaxloupe.pytree.groups.kinds import Grouping, Kind
@@ -47,7 +47,8 @@ def explain_kinds(grouping: Grouping, stacks: Sequence[PyTree]) -> Table[Distinc
     for number, nearest in enumerate(nearest_kinds):
         member, neighbour = typical[number], typical[nearest]
         contrasts = list(differences(member, neighbour, ("structure", "static", "shape", "dtype", "value")))
-        text = f"from kind {nearest}: {_summary(contrasts, grouping.pad)}" if nearest != number else ""
+        texts = [_in_words(row, member, neighbour, grouping.pad) for row in contrasts[:_MAX_DIFFERENCES_SHOWN]]
+        text = f"from kind {nearest}: {_summary(texts, len(contrasts))}" if nearest != number else ""
         rows.append(Distinction(number, len(grouping.kinds[number].positions), text))
 
         contrasts = [row for row in contrasts if row.kind in ("static", "value", "structure")]
@@ -146,17 +147,24 @@ def _nearest(features: Sequence[frozenset[int]]) -> list[int]:
     return nearest
 
 
-def _summary(contrasts: Sequence[Difference], pad: bool) -> str:
-    texts = [_in_words(row, pad) for row in contrasts[:_MAX_DIFFERENCES_SHOWN]]
-    if len(contrasts) > len(texts):
-        texts.append(f"and {len(contrasts) - len(texts)} more")
+def _summary(texts: list[str], count: int) -> str:
+    """Joins the texts of the first few of `count` differences."""
+    if count > len(texts):
+        texts = [*texts, f"and {count - len(texts)} more"]
     return "; ".join(texts) or "a static field"
 
 
-def _in_words(row: Difference, pad: bool) -> str:
-    if row.kind == "shape" and pad and "0" not in row.left + row.right:
-        # With padding, every axis of a typical member has the length 1.
-        return f"the number of axes of {place(row.path)} is {row.left.count('1')}, not {row.right.count('1')}"
+def _shape_at(tree: PyTree, path: str) -> tuple[int, ...]:
+    leaves = {jax.tree_util.keystr(keys): leaf for keys, leaf in jax.tree.leaves_with_path(tree)}
+    return getattr(leaves[path], "shape", ())
+
+
+def _in_words(row: Difference, member: PyTree, neighbour: PyTree, pad: bool) -> str:
+    if row.kind == "shape" and pad:
+        # With padding, lengths do not matter, except that an empty array cannot be padded.
+        ours, theirs = _shape_at(member, row.path), _shape_at(neighbour, row.path)
+        if 0 not in (*ours, *theirs):
+            return f"the number of axes of {place(row.path)} is {len(ours)}, not {len(theirs)}"
     if row.kind in ("shape", "dtype"):
         subject = f"the {row.kind} of {place(row.path)}"
     else:

@@ -7,7 +7,8 @@ from typing import Any
 import jax
 from jaxtyping import PyTree
 
-from jaxloupe.pytree.fields import is_leaf, name_of, one_level
+from jaxloupe.frameworks import is_leaf
+from jaxloupe.pytree.fields import name_of, one_level
 from jaxloupe.pytree.fixed import unfixed
 
 IDENTITY = {"sum": 0, "prod": 1}

@@ -13,10 +13,10 @@ from jaxtyping import Int, PyTree
 from jaxloupe import frameworks
 from jaxloupe._compat import arrays
 from jaxloupe.call.reach import Part
-from jaxloupe.frameworks import nnx
+from jaxloupe.frameworks import is_leaf, nnx
 from jaxloupe.pytree import device
 from jaxloupe.pytree.edges import Lengths, pad_with_edges
-from jaxloupe.pytree.fields import is_leaf, with_fields
+from jaxloupe.pytree.fields import with_fields
 from jaxloupe.pytree.groups import metadata
 from jaxloupe.pytree.groups.classes import Rows, partition_rows
 from jaxloupe.pytree.groups.integers import Integers, with_integer_arrays

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from jaxloupe.pytree.fields import is_leaf
+from jaxloupe.frameworks import is_leaf
 from jaxloupe.pytree.fixed import Fixed
 from jaxloupe.pytree.groups.classes import value_key
 from jaxloupe.pytree.groups.varying import MetadataWatch

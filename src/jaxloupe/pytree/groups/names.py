@@ -15,8 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxloupe.core.units import first_few
-from jaxloupe.frameworks import nnx
-from jaxloupe.pytree.fields import is_leaf
+from jaxloupe.frameworks import is_leaf, nnx
 from jaxloupe.pytree.groups.parameters import Parameter, Parameters, Vector, gather_values, join_values
 from jaxloupe.pytree.leaves import describe, is_array, is_data
 

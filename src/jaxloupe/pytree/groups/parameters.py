@@ -14,10 +14,10 @@ from jaxtyping import Array, Inexact, Int
 
 from jaxloupe._compat import arrays
 from jaxloupe.core.grouping import Numbered
-from jaxloupe.frameworks import nnx
+from jaxloupe.frameworks import is_leaf, nnx
 from jaxloupe.pytree import device, host
 from jaxloupe.pytree.edges import Lengths, clamped_indices
-from jaxloupe.pytree.fields import fields, is_leaf, name_of, with_fields
+from jaxloupe.pytree.fields import fields, name_of, with_fields
 from jaxloupe.pytree.fixed import Fixed
 from jaxloupe.pytree.groups.classes import Rows, value_key
 from jaxloupe.pytree.leaves import (

@@ -13,8 +13,8 @@ import numpy as np
 from jaxtyping import Array, PyTree, Shaped
 
 from jaxloupe.core.grouping import grouped
+from jaxloupe.frameworks import is_leaf
 from jaxloupe.pytree import device
-from jaxloupe.pytree.fields import is_leaf
 from jaxloupe.pytree.groups import results
 from jaxloupe.pytree.groups.batches import batches_of
 from jaxloupe.pytree.groups.inputs import Inputs

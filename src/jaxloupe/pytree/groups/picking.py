@@ -12,8 +12,8 @@ from jaxtyping import PyTree
 
 from jaxloupe import frameworks
 from jaxloupe._compat.arrays import concrete_type
-from jaxloupe.frameworks import evermore, nnx
-from jaxloupe.pytree.fields import KeyPath, fields, is_leaf, one_level, outermost
+from jaxloupe.frameworks import evermore, is_leaf, nnx
+from jaxloupe.pytree.fields import KeyPath, fields, one_level, outermost
 from jaxloupe.pytree.groups.names import VectorNames, path_text
 from jaxloupe.pytree.groups.parameters import Parameter, Parameters, ValueOf, is_float, is_float_array
 from jaxloupe.pytree.leaves import describe, is_data

@@ -100,7 +100,7 @@ def smoothly_dependent_results(jaxpr: Jaxpr, input_number: int) -> list[bool]:
         if _is_unrolled_scan(eqn):  # A later trip may have the input in any of its operands.
             return results_of(jaxprs.bodies_of(eqn)[0].jaxpr, [True] * len(depends))
         is_finite = (
-            name in traits.FINITE_SLOPE
+            name in traits.FINITE_DERIVATIVE
             or (name == "div" and not depends[1])
             or (name == "pow" and not depends[0])
             or (name == "integer_pow" and eqn.params["y"] >= 0)

@@ -12,8 +12,8 @@ from jaxtyping import PyTree
 
 from jaxloupe._compat import jaxprs
 from jaxloupe.core import traits
-from jaxloupe.frameworks import nnx
-from jaxloupe.pytree.fields import KeyPath, is_leaf, one_level
+from jaxloupe.frameworks import is_leaf, nnx
+from jaxloupe.pytree.fields import KeyPath, one_level
 from jaxloupe.pytree.groups.varying import VaryingNumber
 from jaxloupe.pytree.leaves import is_data, is_number, same
 from jaxloupe.pytree.members import place

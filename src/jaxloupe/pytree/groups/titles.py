@@ -11,7 +11,7 @@ from jaxtyping import PyTree
 
 from jaxloupe import frameworks
 from jaxloupe.core.grouping import grouped
-from jaxloupe.pytree.fields import is_leaf
+from jaxloupe.frameworks import is_leaf
 from jaxloupe.pytree.groups.kinds import Grouping
 from jaxloupe.pytree.leaves import shortened
 from jaxloupe.pytree.skeleton import Placeholder, Slot

@@ -16,8 +16,8 @@ from jaxloupe._compat import jaxprs
 from jaxloupe.call.reach import Part, data_and_code_parts, reachable
 from jaxloupe.core.units import first_few
 from jaxloupe.errors import UntiedWarning
-from jaxloupe.frameworks import evermore
-from jaxloupe.pytree.fields import is_leaf, one_level
+from jaxloupe.frameworks import evermore, is_leaf
+from jaxloupe.pytree.fields import one_level
 from jaxloupe.pytree.groups.kinds import Grouping
 from jaxloupe.pytree.groups.picking import Ties
 from jaxloupe.pytree.groups.sorter import FlatTree

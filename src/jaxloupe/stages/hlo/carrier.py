@@ -14,7 +14,7 @@ from typing import Any
 from jax.extend.core import Jaxpr, JaxprEqn
 
 from jaxloupe._compat import jaxprs, stacks
-from jaxloupe.capture.frames import frame_at, is_hidden
+from jaxloupe.call.frames import frame_at, is_hidden
 from jaxloupe.capture.origins import OriginReader
 from jaxloupe.core.graph import ArgumentRef
 from jaxloupe.core.origin import NOWHERE, Origin

@@ -42,7 +42,7 @@ _CUDNN_ACTIVATION_STEPS = {"kNone": 0, "0": 0, "kRelu": 1, "2": 1, "kRelu6": 2, 
 def has_workspace(call: Node) -> bool:
     """Returns whether the last result of a custom call is scratch memory for the library."""
     if call.name.startswith(("__cublas$", "__cudnn$", "__cub$")) and "Reorder" not in call.name:
-        return len(call.types) > 1 and call.types[-1].dtype in ("s8", "u8") and len(call.types[-1].shape) == 1
+        return len(call.types) > 1 and call.types[-1].dtype in ("i8", "u8") and len(call.types[-1].shape) == 1
     return re.fullmatch(_WORKSPACES, call.name) is not None
 
 

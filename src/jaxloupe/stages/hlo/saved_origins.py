@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
-from jaxloupe.capture.frames import frame_at, is_hidden
+from jaxloupe.call.frames import frame_at, is_hidden
 from jaxloupe.core.origin import NOWHERE, Origin, Scope
 from jaxloupe.stages.hlo.carrier import RawFrame
 

@@ -117,7 +117,7 @@ class _RegionBuilder:
         if isinstance(params.get("name"), str):
             node.name = params["name"]
         elif node.op in traits.CUSTOM_DERIVATIVES:
-            node.name = jaxprs.function_name(bodies[0].jaxpr)
+            node.name = jaxprs.traced_name(bodies[0].jaxpr)
         for number, body in enumerate(bodies):
             region = self._region_of_body(body, eqn, node.name or f"{node.op} {body.role}")
             node.bodies += (_with_run_count(Body(body.role, region, body.feeds), eqn, number, len(bodies)),)
