@@ -36,9 +36,9 @@ def test_concrete_work_under_jit():
 
 def test_concrete_arrays_of_one_free_type():
     assert type(X) is arrays.concrete_type()
-    assert arrays.common_free_type([X, X + 1]) == jax.typeof(X)
+    assert arrays.common_uncommitted_type([X, X + 1]) == jax.typeof(X)
     for other in (X[:2], np.ones(3, np.float32), jax.device_put(X, jax.devices()[0])):
-        assert arrays.common_free_type([X, other]) is None
+        assert arrays.common_uncommitted_type([X, other]) is None
 
 
 def test_tracing_is_noticed():

@@ -32,7 +32,7 @@ def test_a_body_runs_with_its_constants():
 
 
 def test_values_take_the_weak_type_and_device_of_an_array():
-    made = equations.like(np.float32(3), jax.device_put(1.0, jax.devices()[1]))
+    made = equations.typed_like(np.float32(3), jax.device_put(1.0, jax.devices()[1]))
     assert (float(made), made.weak_type, made.devices()) == (3, True, {jax.devices()[1]})
 
 
@@ -84,7 +84,7 @@ def test_the_axes_and_types_of_a_shard_map():
 
 
 def test_equations_that_compile_alike():
-    first, second, third = map(equations.likeness, eqns(lambda x: ((x**2) ** 2) ** 3, X))
+    first, second, third = map(equations.compilation_key, eqns(lambda x: ((x**2) ** 2) ** 3, X))
     assert first == second != third
 
 

@@ -9,8 +9,8 @@ def test_a_holder_runs_its_rule_again_once_its_memory_is_emptied():
     f = jax.custom_jvp(lambda x: x)
     f.defjvp(lambda primals, tangents: runs.append(1) or (primals[0], tangents[0]))
     (eqn,) = jax.make_jaxpr(f)(1.0).eqns
-    (holder,) = rules.holders_of(eqn)
-    memory = rules.memory_of(rules.unwrapped(holder)[0])
+    (holder,) = rules.rule_parameters(eqn)
+    memory = rules.trace_cache_of(rules.unwrapped(holder)[0])
 
     def differentiate():
         jax.jvp(lambda x: equations.run(eqn, [x]), [1.0], [1.0])
@@ -19,7 +19,7 @@ def test_a_holder_runs_its_rule_again_once_its_memory_is_emptied():
     assert (differentiate(), differentiate()) == (1, 1)
     memory.clear()
     assert differentiate() == 2
-    assert (rules.memory_of(differentiate), rules.unwrapped(differentiate)) == (None, None)
+    assert (rules.trace_cache_of(differentiate), rules.unwrapped(differentiate)) == (None, None)
 
 
 def test_a_rule_is_traced_in_the_operands_that_have_derivatives():

@@ -49,7 +49,7 @@ def all_alike(arrays: Sequence[Any]) -> bool:
 
 
 @guarded
-def common_free_type(leaves: Sequence[Any]) -> Any:
+def common_uncommitted_type(leaves: Sequence[Any]) -> Any:
     """Returns the common type of the leaves, or None unless all are uncommitted concrete arrays of one type."""
     if operator.countOf(map(type, leaves), concrete_type()) < len(leaves) or any(map(_committed, leaves)):
         return None

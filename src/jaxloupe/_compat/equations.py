@@ -53,7 +53,7 @@ def run_body(body: SubJaxpr, inputs: Sequence[Any]) -> list[Any]:
     return jax.core.eval_jaxpr(body.jaxpr, body.constants, *inputs)
 
 
-def like(values: np.ndarray, array: Any) -> Any:
+def typed_like(values: np.ndarray, array: Any) -> Any:
     """Returns `values` with the weak type and sharding of `array`, so that an equation accepts them in its place."""
     placed = jax.device_put(values, array.sharding if isinstance(array, jax.Array) and array.committed else None)
     return converted(placed, placed.dtype, jax.typeof(array).weak_type)
@@ -66,7 +66,7 @@ def typed_as(array: Any, aval: Any) -> Any:
     return converted(array, aval.dtype, True) if aval.weak_type else array
 
 
-def likeness(eqn: JaxprEqn) -> Hashable:
+def compilation_key(eqn: JaxprEqn) -> Hashable:
     """Returns a key that is equal for equations that compile to the same program."""
     return eqn.primitive, tuple(eqn.params.items()), tuple(atom.aval for atom in eqn.invars)
 

@@ -21,7 +21,7 @@ from jaxloupe.core.functions import closure_of
 linear_util = private_module("jax._src.linear_util")
 
 
-def holders_of(eqn: JaxprEqn) -> list[Any]:
+def rule_parameters(eqn: JaxprEqn) -> list[Any]:
     """Returns the parameters that hold an equation's derivative rules."""
     return [eqn.params[key] for key in ("jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd") if key in eqn.params]
 
@@ -78,7 +78,7 @@ def unwrapped(value: object) -> tuple[Any, Any] | None:
     return None
 
 
-def memory_of(value: object) -> dict[Any, Any] | None:
+def trace_cache_of(value: object) -> dict[Any, Any] | None:
     """Returns the cache of traces of a memoized rule, or None for any other value.
 
     Once the cache is emptied, JAX runs the rule again.

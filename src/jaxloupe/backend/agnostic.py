@@ -56,7 +56,7 @@ class FrameworkAgnosticFunction:
         """Returns the value for each sample. The caller's framework can differentiate it once."""
         eager = self._eager
         # The usual call within one framework stays short, and stays readable to `torch.compile`.
-        if eager.framework.owns(x) and not (eager.has_user_gradient and eager.framework.is_watched(x)):
+        if eager.framework.owns(x) and not (eager.is_given and eager.framework.is_watched(x)):
             return eager.value(x)
         return self._value_for_any_caller(x)
 
@@ -66,7 +66,7 @@ class FrameworkAgnosticFunction:
         caller = _caller(eager.framework, x)
         if caller is None:
             return HostCall(self._implementation, self._samples, x, has_framework).value(x)
-        if caller is eager.framework and not eager.has_user_gradient:
+        if caller is eager.framework and not eager.is_given:
             return eager.value(x)
         return cross(caller, eager, x)
 

@@ -25,7 +25,7 @@ def cross(caller: Framework, callee: Implementation, x: Any) -> Any:
     """Calls the implementation on the caller's arrays, and returns its result in the caller's framework."""
 
     def linearize(x: Any) -> tuple[Any, Pullback]:
-        if callee.has_user_gradient:
+        if callee.is_given:
             return _linearize_with_given_gradient(callee, x)
         if callee.framework is NUMPY:
             return callee.value(x), lambda _: callee.gradient_alone(x)

@@ -22,7 +22,10 @@ Function = Callable[[Any], Any]
 
 @dataclasses.dataclass(frozen=True)
 class Implementation:
-    """A function of a batch in one framework, with its gradient if it has one."""
+    """A function of a batch in one framework, with its gradient if it has one.
+
+    Stored pins of a host call hold a digest of these fields, names included.
+    """
 
     framework: Framework
     name: str
@@ -30,7 +33,7 @@ class Implementation:
     gradient: Function | None = None
     both: Function | None = None
     """Returns the value and the gradient from one evaluation."""
-    has_user_gradient: bool = False
+    is_given: bool = False
     """Whether the gradient is the user's own, and not the framework's."""
 
     def value_and_gradient(self, x: Any) -> tuple[Any, Any]:
@@ -56,16 +59,16 @@ def implementation_of(
 ) -> Implementation:
     """Returns the user's functions as functions of a batch, with the framework's gradient if they gave none."""
     name = name_of(value)
-    has_user_gradient = gradient is not None or both is not None
-    if not has_user_gradient:
+    is_given = gradient is not None or both is not None
+    if not is_given:
         both = autodiff_of(framework, value, None if framework.takes_one_sample else result_ndim)
     if framework.takes_one_sample:
-        if has_user_gradient:
+        if is_given:
             value = _with_custom_jvp(value, Implementation(framework, name, value, gradient, both))
         value = batched(value)
         gradient = None if gradient is None else batched(gradient)
         both = None if both is None else batched(both)
-    return Implementation(framework, name, value, gradient, both, has_user_gradient)
+    return Implementation(framework, name, value, gradient, both, is_given)
 
 
 def autodiff_of(framework: Framework, fun: Function, result_ndim: int | None) -> Function | None:

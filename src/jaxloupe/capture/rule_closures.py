@@ -49,7 +49,7 @@ class RuleClosure:
 
         avals = tuple(atom.aval for atom in (*eqn.invars, *eqn.outvars))
         settings = eqn.primitive, eqn.params["num_consts"], eqn.params.get("symbolic_zeros"), eqn.ctx
-        self.cache_key: Hashable = settings, avals, self._visit(rules.holders_of(eqn), is_called=True, depth=0)
+        self.cache_key: Hashable = settings, avals, self._visit(rules.rule_parameters(eqn), is_called=True, depth=0)
 
     def clear_caches(self) -> None:
         """Makes JAX trace the rule anew the next time that it is needed."""
@@ -102,7 +102,7 @@ class RuleClosure:
             self._note_users_code(fun, is_called)
             return None
         closure = list(closure_of(fun).values())
-        trace_cache = rules.memory_of(fun)
+        trace_cache = rules.trace_cache_of(fun)
         if trace_cache is None:
             return _Contents(closure, fun.__defaults__)
         self._trace_caches.append(trace_cache)

@@ -36,7 +36,7 @@ from jaxloupe.draw.picture import Picture
 from jaxloupe.fronts.program import Program
 from jaxloupe.run.inputs import PlacedInputs, check_runnable, restoring
 from jaxloupe.run.profiler import Stopwatch
-from jaxloupe.run.trace_events import Trace, Traced
+from jaxloupe.run.trace_events import Trace, TracedProgram
 from jaxloupe.run.trace_files import HOW_TO_RECORD, read_trace, trace_file
 from jaxloupe.stages.saved.file import SavedFile, refusal
 from jaxloupe.stages.saved.stages import SavedStages
@@ -218,6 +218,6 @@ def load_profile(path: str | os.PathLike[str]) -> Profile:
     return Profile(program, times, len(runs), None)
 
 
-def _busy_seconds(program: Traced) -> float:
+def _busy_seconds(program: TracedProgram) -> float:
     starts, ends = np.array([(event.start, event.end) for event in program.events]).T
     return float(clock_shares(starts, ends).sum())

@@ -39,7 +39,7 @@ def stack_plain_columns(columns: Sequence[Sequence[Any]]) -> dict[int, Any]:
 
     They need none of the checks of `Column`, which take longer than the copy. Returns the stacks by column position.
     """
-    by_type = grouped(range(len(columns)), lambda position: arrays.common_free_type(columns[position]))
+    by_type = grouped(range(len(columns)), lambda position: arrays.common_uncommitted_type(columns[position]))
     by_type.pop(None, None)
     by_type = {aval: positions for aval, positions in by_type.items() if suits_host(columns[positions[0]][0])}
     if not by_type or jax.default_backend() != "cpu":

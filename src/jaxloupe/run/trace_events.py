@@ -29,7 +29,7 @@ class Event(NamedTuple):
 
 
 @dataclasses.dataclass
-class Traced:
+class TracedProgram:
     """One compiled program in a trace."""
 
     name: str = ""
@@ -43,7 +43,7 @@ class _ModuleRun(NamedTuple):
 
     start: float
     end: float
-    program: Traced
+    program: TracedProgram
     number: int
 
 
@@ -51,7 +51,7 @@ class Trace:
     """The programs in a serialized trace. Times count from its first line of events."""
 
     def __init__(self, content: bytes, annotation: str | None = None) -> None:
-        self._programs: dict[int, Traced] = {}
+        self._programs: dict[int, TracedProgram] = {}
         self.spans: list[tuple[float, float]] = []
         """The start and end of each of the host's events that is named `annotation`."""
         planes = planes_in(content)
@@ -69,13 +69,15 @@ class Trace:
                 self._read_host(plane, annotation)
 
     @property
-    def programs(self) -> list[Traced]:
+    def programs(self) -> list[TracedProgram]:
         """The programs that ran at least one kernel."""
         return [program for program in self._programs.values() if program.events]
 
-    def _program(self, number: int, name: str) -> Traced:
+    def _program(self, number: int, name: str) -> TracedProgram:
         """Returns the program with this id, and adds it if it is new."""
-        program = self._programs.setdefault(number % 2**64, Traced())  # Ids are unsigned, but are read as signed.
+        program = self._programs.setdefault(
+            number % 2**64, TracedProgram()
+        )  # Ids are unsigned, but are read as signed.
         program.name = program.name or name
         return program
 
@@ -136,7 +138,7 @@ class Trace:
         another thread. The launch's statistic `_p` (producer) equals the mark's `_c` (consumer).
         """
         names = {number: text_of(kind.name) for number, kind in plane.kinds.items()}
-        launches: list[tuple[Traced, Event, object]] = []
+        launches: list[tuple[TracedProgram, Event, object]] = []
         end_marks: dict[object, tuple[float, list[float]]] = {}
         for line in plane.lines:
             starts_in_task: list[float] = []

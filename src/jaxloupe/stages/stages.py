@@ -121,7 +121,7 @@ class Stages:
             raise ValueError("The 'stablehlo' stage is text only. 'hlo' is the same program, and has a graph.")
         return self._cached(("graph", stage), lambda: self._graph(stage))
 
-    def kept(self, compute: Callable[[Capture], T]) -> T:
+    def cached(self, compute: Callable[[Capture], T]) -> T:
         """Returns `compute(self.capture)`, which is cached for each `compute`."""
         return self._cached(compute, lambda: compute(self.capture))
 

@@ -23,12 +23,12 @@ class Edit:
 
 
 def fingerprint(stages: Stages) -> str:
-    return fingerprint_of(stages.kept(terms_of))
+    return fingerprint_of(stages.cached(terms_of))
 
 
 def edit_table(old: Stages, new: Stages) -> Table[Edit]:
     rows = []
-    for change in changes_between(old.kept(terms_of), new.kept(terms_of)):
+    for change in changes_between(old.cached(terms_of), new.cached(terms_of)):
         capture = old.capture if change.kind == "removed" else new.capture
         rows.append(Edit(change.kind, change.term.op, line_at(capture, change.term.site), change.detail))
     return Table(Edit, rows)
@@ -55,7 +55,7 @@ class EditMarks:
         self._children: dict[Cell | None, dict[object, Cell]] = {}
         """For each parent that has been asked about, its cells by the ids of their equations."""
         self.marks: dict[Cell, list[Change]] = {}
-        for change in changes_between(old.kept(terms_of), new.kept(terms_of)):
+        for change in changes_between(old.cached(terms_of), new.cached(terms_of)):
             cell = self._cell_of(change.first_user if change.kind == "removed" else change.term)
             if cell is not None:
                 self.marks.setdefault(_drawn_cell(cell), []).append(change)

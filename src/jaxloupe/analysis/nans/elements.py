@@ -114,7 +114,7 @@ def in_place_of(array: Any, values: np.ndarray) -> Any:
     if not isinstance(array, jax.Array):
         return values
     with under_mesh_of(array):
-        return equations.like(values, array)
+        return equations.typed_like(values, array)
 
 
 class Element(NamedTuple):

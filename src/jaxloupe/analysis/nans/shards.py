@@ -100,7 +100,7 @@ class ShardRunner(Runner):
 
     def _run_on_device(self, eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
         run = functools.partial(equations.run, eqn)
-        return self.run_function(equations.likeness(eqn), run, eqn.invars, eqn.outvars, operands)
+        return self.run_function(equations.compilation_key(eqn), run, eqn.invars, eqn.outvars, operands)
 
     def _compiled_loop(self, eqn: JaxprEqn, operands: Sequence[Any]) -> Loop:
         def run_compiled_body(body: jaxprs.SubJaxpr, inputs: Sequence[Any]) -> list[Any]:

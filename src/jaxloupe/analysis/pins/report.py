@@ -34,7 +34,7 @@ class PinnedProgram:
 
     def __init__(self, stages: Stages) -> None:
         self._stages = stages
-        self._terms = stages.kept(portable_terms)
+        self._terms = stages.cached(portable_terms)
         for term in self._terms:
             part = unseen_part(term)
             if part is not None:
