@@ -75,9 +75,8 @@ class Trace:
 
     def _program(self, number: int, name: str) -> TracedProgram:
         """Returns the program with this id, and adds it if it is new."""
-        program = self._programs.setdefault(
-            number % 2**64, TracedProgram()
-        )  # Ids are unsigned, but are read as signed.
+        unsigned_id = number % 2**64  # The trace's reader gives ids as signed numbers.
+        program = self._programs.setdefault(unsigned_id, TracedProgram())
         program.name = program.name or name
         return program
 
