@@ -57,7 +57,7 @@ class Collective:
 
 
 def collective_table(graph: Region, meshes: Sequence[MeshShape], detail: bool = False) -> Table[Collective]:
-    """A function that is called from two places has its collectives twice, since lines and layers may differ."""
+    """Returns a row for each collective at each of its call sites, since their lines and layers may differ."""
     exchanges = [cell for cell in cells_of(graph).all if "device_groups" in cell.node.params]
     rows = [_collective(cell, meshes) for cell in exchanges]
     if detail:
@@ -122,7 +122,7 @@ def _runs(cell: Cell) -> int | None:
 
 
 def _types_text(arrays: Sequence[ArrayType]) -> str:
-    """XLA may combine the exchanges of all of a model's arrays, so only the largest types are named."""
+    """Lists only the largest types, since XLA may combine the exchanges of all of a model's arrays."""
     largest_first = sorted(arrays, key=lambda array: -array.bytes)
     counts = list(collections.Counter(array.text for array in largest_first).items())
     named = ", ".join(text if count == 1 else f"{text} ×{count}" for text, count in counts[:_MAX_NAMED_TYPES])

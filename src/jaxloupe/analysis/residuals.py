@@ -122,7 +122,7 @@ def _read_by_backward_pass(cells: Cells, level: int) -> list[Source]:
 
 
 def _belongs_to_forward_pass(cell: Cell, level: int) -> bool:
-    """An argument that the forward pass reads does. A cotangent that the caller computes or passes in does not."""
+    """Returns whether a cell is in the forward pass or read by it. A cotangent from the caller is neither."""
     if _pass_of(cell, level) == "transpose":
         return False
     return any(_pass_of(other, level) == "jvp" for other in (cell, *cell.users))

@@ -74,6 +74,6 @@ def _narrow_floats(graph: Region) -> list[str]:
 
 
 def _stores_f32_arrays(optimized: Region) -> bool:
-    """Widening inside a fusion takes no memory, so only the results of whole kernels count."""
+    """Returns whether some kernel writes an f32 array. Widening inside a fusion takes no memory."""
     results = (array for kernel in launched(cells_of(optimized).top) for array in kernel.node.written)
     return any(array.dtype == "f32" and array.rank > 0 for array in results)

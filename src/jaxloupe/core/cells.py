@@ -48,6 +48,8 @@ class Wire(NamedTuple):
 
 @dataclasses.dataclass(slots=True, eq=False)
 class Cell:
+    """A node at one of the places that calls reach it, wired to the cells that it uses."""
+
     node: Node
     origin: Origin
     caller: Cell | None = None
@@ -63,7 +65,7 @@ class Cell:
     is_literal: bool = False
     """Whether it is a scalar constant or a broadcast of one, which HLO has in place of literals."""
     carried_from: int | None = None
-    """For an input of a loop's body: the loop's result that it is, from the second trip on."""
+    """For a carried input of a loop's body: the position of the result that feeds it in the next trip."""
     last_backward: int = -1
     """The index of the latest operation of a backward pass that it depends on."""
 
@@ -81,6 +83,8 @@ def callers_of(cell: Cell) -> Iterator[Cell]:
 
 
 class Cells:
+    """All the cells of one graph. `cells_of` builds them once."""
+
     def __init__(self, main: Region) -> None:
         check_depth(main)
         self.name = main.name
@@ -110,7 +114,7 @@ class Cells:
         Args:
             region: What is called.
             caller: The cell that calls it, or None for the main region.
-            base: The origin that those in the region continue.
+            base: The origin that the origins of the region's nodes are relative to.
             arguments: What each input receives, with None for a literal. None if that is not known.
             depth: The number of callers around it.
         """
@@ -127,7 +131,8 @@ class Cells:
                 return Source(value, operand.result)
             return value[0 if len(value) == 1 else operand.result]
 
-        # When XLA inlines a call, it leaves the stacks in a reducer as they were. So the reduction's is taken.
+        # A reducer is the small body of an HLO reduction or sort. XLA does not update its call stacks when it inlines
+        # a call, so its cells take the origin of the reduction.
         is_reducer = caller is not None and arguments is None and bool(caller.node.instruction)
         for position, (node, origin) in enumerate(zip(region.nodes, self._origins_of(region), strict=True)):
             argument = argument_at.get(position)
@@ -201,6 +206,7 @@ def last_operation(cell: Cell) -> Cell:
 
 
 def _is_plain_call(node: Node) -> bool:
+    """Returns whether a node only calls its body once, as `jit` does, so that wires can pass straight through it."""
     body: Body = node.bodies[0]
     results = body.region.results
     is_one_value = len(results) == 1 and not isinstance(results[0], str) and results[0].result == WHOLE

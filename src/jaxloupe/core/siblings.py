@@ -76,7 +76,11 @@ def fold_siblings(
 
 
 def _complete_grids(items: list[T], path_of: Callable[[T], Path]) -> Iterable[list[T]]:
-    """Splits items of one pattern, if need be, so that no range in a group's name covers a path that it lacks."""
+    """Splits items of one pattern so that the name of each group covers no path that the group lacks.
+
+    `a[0].b[0]`, `a[0].b[1]` and `a[1].b[0]` cannot be `a[0..1].b[0..1]`, so they are grouped by all their numbers
+    before the last one that varies.
+    """
     if len(items) == 1:
         return [items]
     rows = {_numbers_in(path_of(item)) for item in items}
@@ -88,7 +92,10 @@ def _complete_grids(items: list[T], path_of: Callable[[T], Path]) -> Iterable[li
 
 
 def _is_named_pair(paths: Sequence[Path]) -> bool:
-    """`norm1` and `norm2` are two roles, unlike `layers[1]` and `layers[2]` or Linen's `Dense_1` and `Dense_2`."""
+    """Returns whether two paths are distinct roles like `norm1` and `norm2`, and not instances of one layer.
+
+    Their numbers then follow a letter, unlike those of `layers[1]` or Linen's `Dense_1`.
+    """
     if len(paths) != 2:
         return False
     for first, second in zip(map(_split, paths[0]), map(_split, paths[1]), strict=True):

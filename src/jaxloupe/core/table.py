@@ -121,7 +121,7 @@ class Table(Sequence[Row]):
         return grid_of(self._look, self._rows, self._unsliced_rows, window, self._marked), notes
 
     def _first_shown_row(self, max_rows: int) -> int:
-        """A long table starts late enough to show its marked row."""
+        """Returns where a table that is cut to `max_rows` starts, so that its marked row is among those shown."""
         marked = next((position for position, row in enumerate(self._rows) if row is self._marked), 0)
         if marked < max_rows:
             return 0

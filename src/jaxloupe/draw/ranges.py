@@ -96,7 +96,7 @@ def _rows(ranges: Sequence[Range]) -> dict[tuple[str, int], dict[bool, Range]]:
 
 
 def _near_limits(limits: Mapping[str, tuple[float, float]], smallest: float, largest: float) -> list[tuple[str, float]]:
-    """The limits of a wide type are far from any healthy value, and would squeeze the bars."""
+    """Returns the dtypes' limits that are near the data. Those of a wide type would squeeze the bars."""
     near = []
     for dtype, pair in limits.items():
         for limit in pair:

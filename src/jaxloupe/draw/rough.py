@@ -27,7 +27,7 @@ def without_long_edges(source: str) -> tuple[str, list[str]]:
 
 
 def with_edges(placed: str, edges: list[str]) -> str:
-    """Adds statements to a graph that has its positions."""
+    """Returns the DOT text of a graph that is laid out, with the long edges put back as faint lines."""
     faint = f'edge [color="{style.FAINT_EDGE}80"]'
     return "\n".join([placed.rstrip().removesuffix("}"), faint, *edges, "}"])
 

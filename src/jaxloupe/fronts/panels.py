@@ -57,7 +57,7 @@ def answers_of(
     answers.shade = measure.name if measure else _SHADES.get(color, AS_DRAWN)
     if edits is not None:
         answers.lists["Edits"], answers.shade = list(edit_remarks(edits)), "edits"
-    # A saved module is not source_line: the files that it names are another run's, or another person's.
+    # A saved module is not quoted: the files that it names are another run's, or another person's.
     if capture:
         answers.lists["Findings"] = finding_remarks(capture, main, cells)
         answers.quote = source_line

@@ -46,7 +46,8 @@ T = TypeVar("T")
 
 _PRINTED_ROWS = 10
 _PRINTED_NAMES = 3
-# A profile names the lines that make compiling slow if that takes longer than this many calls, of a long program.
+# A profile names the lines with the most equations if compiling takes longer than this many calls, and the program
+# has more than this many equations.
 _SLOW_COMPILE_IN_CALLS = 10
 _MIN_EQUATIONS_TO_NAME = 30
 # A trace takes about a second to save and read for each 15,000 kernels.
@@ -219,5 +220,6 @@ def load_profile(path: str | os.PathLike[str]) -> Profile:
 
 
 def _busy_seconds(program: TracedProgram) -> float:
+    """Returns for how long at least one of a program's kernels was running."""
     starts, ends = np.array([(event.start, event.end) for event in program.events]).T
     return float(clock_shares(starts, ends).sum())

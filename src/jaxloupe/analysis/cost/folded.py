@@ -28,6 +28,7 @@ _NEUTRAL_OPERANDS = {"add": (0, 0), "add_any": (0, 0), "mul": (1, 1), "sub": (ma
 
 
 def folded_cells(cells: Cells) -> set[Cell]:
+    """Returns the operations that lowering drops: arithmetic on literals, and the likes of `x * 1` and `x + 0`."""
     # The number that fills each result that is known when lowering. NaN is one that we do not work out.
     fill_values: dict[Cell, float] = {}
     folded = set()
@@ -49,7 +50,7 @@ def folded_cells(cells: Cells) -> set[Cell]:
 
 
 def _enclosing_jit(cell: Cell) -> Cell | None:
-    """A `jit` is lowered by itself, and knows nothing of its arguments. Other calls are inlined."""
+    """Returns the innermost `jit` around a cell. It is lowered by itself, so it cannot fold its arguments."""
     return next((caller for caller in callers_of(cell) if caller.node.op == "jit"), None)
 
 

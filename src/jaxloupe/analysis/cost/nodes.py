@@ -82,6 +82,7 @@ class NodeCosts:
         if node.op not in traits.BRANCHES:
             return Runs([body.runs for body in bodies], frozenset(body.doubt for body in bodies if body.doubt))
         for number, body in enumerate(bodies):
+            # In `lax.platform_dependent` the platform picks the branch. One that names no platform is the default.
             if body.platforms is not None and (not body.platforms or self._lowering_platforms & body.platforms):
                 return Runs(_one_hot(number, len(bodies)))
         return most_expensive_branch([self._region_costs[body.region] for body in bodies])
@@ -137,7 +138,10 @@ def _fusion_bytes(fusion: Node) -> int:
 
 
 def _bytes_read(fused: Region) -> int:
-    """Of an operand that a fusion slices, only the slices count. One that it updates in place is not read."""
+    """Returns the bytes that a fusion reads.
+
+    Of an operand that it slices, only the slices count. One that it updates in place is not read.
+    """
     read = dict.fromkeys(fused.inputs, 0)
     for node in fused.nodes:
         for position, operand in enumerate(node.operands):
@@ -152,7 +156,7 @@ def _bytes_read(fused: Region) -> int:
 
 
 def _bytes_written(fusion: Node) -> int:
-    """Of a result that a fusion updates in place, only the update counts."""
+    """Returns the bytes that a fusion writes. Of a result that it updates in place, only the update counts."""
     fused = fusion.bodies[0].region
     written = 0
     for part, (array, place) in enumerate(zip(fusion.types, fusion.places, strict=True)):

@@ -51,8 +51,11 @@ def _convolution(op: Op) -> int:
         spacing, padding = params["lhs_dilation"][axis], params["padding"][axis][0]
         last = (image.dims[image_axes[2 + axis]] - 1) * spacing
         steps = result.dims[result_axes[2 + axis]]
-        starts = (tap * params["rhs_dilation"][axis] - padding for tap in range(kernel.dims[kernel_axes[2 + axis]]))
-        flops *= sum(_positions_on_data(start, stride, steps, spacing, last) for start in starts)
+        multiply_adds = 0
+        for kernel_index in range(kernel.dims[kernel_axes[2 + axis]]):
+            start = kernel_index * params["rhs_dilation"][axis] - padding  # Where this element of the kernel begins.
+            multiply_adds += _positions_on_data(start, stride, steps, spacing, last)
+        flops *= multiply_adds
     return flops + _epilogue(op)
 
 
@@ -60,9 +63,9 @@ def _arrays_of_forward_convolution(op: Op) -> tuple[ArrayType, ArrayType, ArrayT
     """Returns the image, the kernel and the result. A gradient in cuDNN takes as many FLOPs as its convolution."""
     first, second, output = op.inputs[0], op.inputs[1], op.outputs[0]
     computes = op.params.get("computes", 2)  # Which of the three has the shape of the output.
-    if computes == 0:
+    if computes == 0:  # The image's gradient, from the result's gradient and the kernel.
         return output, second, first
-    if computes == 1:
+    if computes == 1:  # The kernel's gradient, from the image and the result's gradient.
         return first, output, second
     return first, second, output
 
@@ -78,16 +81,21 @@ def _positions_on_data(start: int, stride: int, steps: int, spacing: int, last: 
 
 
 def _sparse_dot(op: Op) -> int:
-    """Each stored element meets the dense operand's free axes. A batch axis of the data may be broadcast."""
+    """Counts a multiply-add for each stored element and each position along the dense operand's free axes."""
     (_, contracted), (_, batch) = op.params["dimension_numbers"]
     data, indices, dense = op.inputs[0], op.inputs[1], op.inputs[-1]
+    # The batch axes are taken from the sparse array's shape, since those of its data may be broadcast.
     batch_rank = len(indices.dims) - (2 if op.name == "bcoo_dot_general" else 1)
     stored = math.prod((*op.params["lhs_spinfo"].shape[:batch_rank], *data.dims[batch_rank:]))
     return 2 * int(stored) * _size_without(dense, [*contracted, *batch])
 
 
 def _attention(query_products: int, value_products: int, softmax_steps: int) -> Rule:
-    """Each score takes part in products along the width of the queries, and along that of the values."""
+    """Returns the rule for one pass of cuDNN attention, which counts FLOPs for each pair of a query and a key.
+
+    The pass has `query_products` matrix products along the queries' width, `value_products` along the values' width,
+    and `softmax_steps` elementwise operations.
+    """
 
     def flops(op: Op) -> int:
         query, key, value = op.inputs[:3]

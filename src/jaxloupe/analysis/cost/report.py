@@ -112,7 +112,7 @@ class _CellCosts:
         return costs
 
     def _cost_of_one_run(self, cell: Cell) -> Cost:
-        """A cell whose bodies have no cells of their own stands for all that is in them."""
+        """Returns the cell's own cost, plus that of its bodies if they were not expanded into cells."""
         return self._nodes.exclusive[cell.node] if cell.bodies else self._nodes.with_bodies(cell.node)
 
     def _runs_of_bodies(self, cell: Cell) -> Runs:

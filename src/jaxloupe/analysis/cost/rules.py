@@ -17,7 +17,7 @@ def _per_element(count: int) -> Count:
 
 
 def _integer_pow(op: Op) -> int:
-    """JAX raises to a power by repeated squaring, and divides once if the power is negative."""
+    """Counts the steps of repeated squaring, as JAX lowers it, and one division if the power is negative."""
     power = op.params["y"]
     multiplications = max(abs(power).bit_length() + power.bit_count() - 2, 0)
     divisions = 1 if power < 0 else 0
@@ -25,7 +25,7 @@ def _integer_pow(op: Op) -> int:
 
 
 def _select(op: Op) -> int:
-    """A boolean picks in one step. An index takes a comparison and a selection for each case but one."""
+    """Counts one step for a boolean, and for an index a comparison and a selection for each case but one."""
     which, *cases = op.inputs
     return op.size if which.bits == 8 else op.size * 2 * (len(cases) - 1)
 
@@ -88,17 +88,17 @@ def _svd(m: int, n: int, op: Op) -> float:
 
 
 def _slice_bytes(op: Op) -> int:
-    """The slice is read and written, and the indices are read."""
+    """Counts reading and writing the slice, and reading the indices."""
     return 2 * op.outputs[0].bytes + bytes_of(op.inputs[1:])
 
 
 def _update_bytes(op: Op) -> int:
-    """The update is written in place, and it and the indices are read."""
+    """Counts the update once, since it is written in place, and the indices."""
     return op.inputs[1].bytes + bytes_of(op.inputs[1:])
 
 
 def _scatter_bytes(op: Op) -> int:
-    """The updates are read, and as many elements of the operand are read and written."""
+    """Counts reading the updates and the indices, and reading and writing the elements that are updated."""
     indices, updates = op.inputs[-2:]
     return 3 * updates.bytes + indices.bytes
 

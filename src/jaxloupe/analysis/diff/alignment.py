@@ -40,6 +40,7 @@ class _Alignment:
         self._old, self._new = old, new
         self.partners: dict[Term, Term] = {}
         self._pairs_to_walk: list[tuple[Term, Term]] = []
+        # How many terms the wide searches may visit in all.
         self._search_budget = 10 * (len(old) + len(new)) + 100_000
 
         self._pair_ends("input")
@@ -67,7 +68,7 @@ class _Alignment:
         return hash((term.op, *term.params.items(), *map(_operand_label, term.operands)))
 
     def _compute_ancestries(self) -> dict[Term, int]:
-        """Hashes labels as digests hash terms. Unlike a digest, this is the same after an input has moved."""
+        """Hashes each term with all that it depends on. Unlike its digest, this is the same after an input moves."""
         ancestries: dict[Term, int] = {}
         for term, label in self._labels.items():
             operands = [

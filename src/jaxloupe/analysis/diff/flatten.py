@@ -1,4 +1,4 @@
-"""Turning a Jaxpr into terms."""
+"""Turning a Jaxpr into terms, the nodes of the flat graph that `terms.py` defines and that diffs and pins compare."""
 
 from __future__ import annotations
 
@@ -90,6 +90,7 @@ class _Flattener:
         jaxpr_text = functools.partial(_jaxpr_text, shared=shared, derivatives=derivatives)
         self._texts = ObjectTexts(jaxpr_text, shared.code.packages, shared.readings)
         self._fresh_texts = ObjectTexts(None, shared.code.packages)
+        """Describes objects as they are now, where `_texts` goes by what was read when the program was traced."""
         self._type_text = functools.cache(_type_text)
         # A jitted body is flattened once for each call, so these are cached by the id of the equation.
         self._parameter_cache: dict[int, tuple[JaxprEqn, dict[str, str]]] = {}
@@ -102,17 +103,17 @@ class _Flattener:
     ) -> list[Term]:
         inner, block = jaxprs.opened(jaxpr), Block()
 
-        def add_end(op: str, position: int, atom: Any, operands: list[Value], names: Sequence[str]) -> Result:
+        def add_boundary(op: str, position: int, atom: Any, operands: list[Value], names: Sequence[str]) -> Result:
             name = names[position] if names else ""
             # Under which key a result is returned is behaviour. How the arguments are nested is not.
             params = {"position": str(position), "path": path_in(name) if op == "output" else ""}
             types, is_weak = (self._type_text(atom.aval),), getattr(atom.aval, "weak_type", False)
             return Result(self._add(Term(op, params, types, operands, block, name=name, is_weak=is_weak)))
 
-        inputs = [add_end("input", position, var, [], input_names) for position, var in enumerate(inner.invars)]
+        inputs = [add_boundary("input", position, var, [], input_names) for position, var in enumerate(inner.invars)]
         results = self._body(jaxprs.as_body(jaxpr), inputs, _Context(block))
         for position, (atom, result) in enumerate(zip(inner.outvars, results, strict=True)):
-            add_end("output", position, atom, [result], output_names)
+            add_boundary("output", position, atom, [result], output_names)
         return drop_unused(self._terms)
 
     def _add(self, term: Term) -> Term:
@@ -243,6 +244,7 @@ class _Flattener:
 
     def _parameters_of(self, eqn: JaxprEqn, bodies: list[jaxprs.SubJaxpr]) -> dict[str, str]:
         if id(eqn) not in self._parameter_cache:
+            # `_prim` marks a hijax primitive, whose parameters count even if they hold a Jaxpr.
             are_bodies_flattened = bool(bodies) and "_prim" not in eqn.params
             texts = {}
             for key, value in sorted(equations.computing_parameters(eqn).items()):

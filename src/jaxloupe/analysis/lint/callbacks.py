@@ -44,6 +44,6 @@ def callbacks_in_loops(cells: Cells) -> Iterator[CallbackInLoop]:
 
 
 def _is_library_check(callback: Cell) -> bool:
-    """A library's callback under a cond, such as that of `eqx.error_if`, runs only when something is wrong."""
+    """Returns whether it is a library's callback under a cond, which like `eqx.error_if` runs only on an error."""
     is_from_library = bool(callback.origin.frames) and not is_called_by_user(callback)
     return is_from_library and any(caller.node.op == "cond" for caller in callers_of(callback))

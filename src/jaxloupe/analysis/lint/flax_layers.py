@@ -101,7 +101,7 @@ def _promotes_input(convert: Cell) -> bool:
 
 
 def _is_in_users_layer(convert: Cell) -> bool:
-    """The user's own layer may pass Flax's functions any dtype, whatever its `dtype` field says."""
+    """Returns whether the innermost layer runs the user's code, which may ignore that layer's `dtype` field."""
     for step in reversed(convert.origin.steps):
         if type(step) is ModuleRef:
             return False

@@ -1,8 +1,9 @@
 """Which random keys are surely equal, by value numbering.
 
-Each key, each word of a raw key and each integer that goes into one gets a number. Operations that only move elements
-move their numbers, and other operations give equal numbers for equal operands. Equal numbers mean equal values, but
-values with different numbers may still be equal.
+A raw key is an array of uint32 words, and a typed key wraps those as one element. Each typed key, each word and each
+integer that goes into a key gets a number. Operations that only move elements move their numbers, and other operations
+give equal numbers for equal operands. Equal numbers mean equal values, but values with different numbers may still be
+equal.
 """
 
 from __future__ import annotations
@@ -44,6 +45,7 @@ class KeyValue(NamedTuple):
     varies_in: frozenset[Cell] = _NO_LOOPS
     """The loops in which it may change from one trip to the next."""
     is_from_flax: bool = False
+    """Whether Flax's code derived it. Flax's loops reuse their keys on purpose."""
 
 
 def may_make_keys(array: ArrayType) -> bool:
@@ -84,13 +86,16 @@ class KeyValues:
 
     def _numbers_for(self, identity: Hashable, array: ArrayType) -> Numbers:
         """Returns new numbers for the elements of an array, or the same as before for the same identity."""
-        first = self._first_numbers.setdefault(identity, len(self._first_numbers) * _MAX_ELEMENTS * _MAX_WORDS)
+        # Each identity has a range of numbers to itself, with room for the largest array that is numbered in full.
+        next_free = len(self._first_numbers) * _MAX_ELEMENTS * _MAX_WORDS
+        first = self._first_numbers.setdefault(identity, next_free)
         if array.size > _MAX_ELEMENTS or array.is_symbolic or not may_make_keys(array):
             return np.array(first)
         step = _MAX_WORDS if array.dtype.startswith("key") else 1
         return np.arange(first, first + array.size * step, step).reshape(array.dims)
 
     def _derive(self, cell: Cell, result: int, operands: list[KeyValue]) -> KeyValue | None:
+        """Returns the value of a result given its operands', or None if the operation is not followed."""
         node = cell.node
         if node.kind == "constant":
             return KeyValue(self._numbers_for(id(node.params["value"]), node.types[result]))

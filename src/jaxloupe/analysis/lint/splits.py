@@ -64,7 +64,10 @@ class Splits:
         return earlier
 
     def taken_keys(self, split: Cell) -> Iterator[TakenKey]:
-        pending, seen = [(Source(split, 0), 0, True)], set[Source]()
+        """Follows a split's result forwards, and yields each key at the operation that finally takes it."""
+        # Each entry has a value, the number of further splits that led to it, and whether it still has all the keys.
+        pending = [(Source(split, 0), 0, True)]
+        seen: set[Source] = set()
         while pending:
             source, further_splits, is_whole = pending.pop()
             for reader, position in self._readers.get(source, ()):
@@ -79,7 +82,10 @@ class Splits:
 
     def _taken_numbers(self, split: Cell) -> Iterator[int]:
         for taken in self.taken_keys(split):
-            yield from [_ALL_KEYS] if taken.is_whole_split else taken.value.numbers.ravel().tolist()
+            if taken.is_whole_split:
+                yield _ALL_KEYS
+            else:
+                yield from taken.value.numbers.ravel().tolist()
 
     def _identity(self, split: Cell) -> bytes:
         return self._values.of(Source(split, 0)).numbers.tobytes()

@@ -22,6 +22,7 @@ from jaxloupe.stages.hlo.assignment import Allocation, Assignment, Extent
 
 
 def assigned_peak(main: Region, assignment: Assignment) -> Peak:
+    """Returns the buffers that are alive when the temporaries take the most memory."""
     timeline = Timeline(main, assignment)
     outputs: dict[Allocation, Buffer] = {}
     temporaries: dict[Buffer, Extent] = {}
@@ -71,7 +72,8 @@ class Timeline:
             elif node.op == "async-start":
                 count_before = len(self.extents)
                 value = self._run_async_start(node, cell, operands)
-                in_flight[index] = list(itertools.islice(reversed(self.extents), len(self.extents) - count_before))
+                written_count = len(self.extents) - count_before  # Its buffers are the last ones in `extents`.
+                in_flight[index] = list(itertools.islice(reversed(self.extents), written_count))
             elif node.op == "while":
                 value = self._run_loop(node, cell, operands)
             elif node.op in traits.RUN_KERNELS:
@@ -103,7 +105,7 @@ class Timeline:
         return self._write(node, cell, result)
 
     def _run_async_start(self, node: Node, cell: Cell | None, operands: list[Value]) -> Value:
-        """Its result is a tuple of the operands, what its body returns, and a context."""
+        """Runs the body, and returns the node's tuple: its operands, what the body returns, and a context."""
         returned = iter(self._run_body(node, cell, 0, operands))
         value = _aliased_operands(node, operands)
         for part, place in enumerate(node.places):

@@ -22,7 +22,10 @@ class _OutputBuffer:
 
 
 def estimated_peak(main: Region, donations: Mapping[int, int]) -> Peak:
-    """`donations` has the number of the parameter that each donated result is written over."""
+    """Estimates the buffers at the peak of a module that has no buffer assignment.
+
+    `donations` maps the position of a result to the number of the parameter that it is written over.
+    """
     cells = cells_of(main).top
     lifetimes = Lifetimes(main, cells)
     fresh_results = [value for position, value in enumerate(lifetimes.results) if position not in donations]

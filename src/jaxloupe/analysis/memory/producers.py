@@ -72,6 +72,7 @@ class Producers:
         return first_mover or last_operation(cell)
 
     def _add_blanks_filled_by(self, loop: Cell) -> None:
+        """Records the constant-filled arrays that a loop starts from and then writes, as a scan does its stacks."""
         for part in range(len(loop.node.types)):
             if self._writes_carry(loop, part):
                 result = _Array(loop.caller, loop.node, part)

@@ -37,7 +37,7 @@ class MemoryRow:
 
 
 def memory_table(optimized: Optimized, by: By, detail: bool) -> Table[MemoryRow]:
-    """With `detail`, the arguments are split by name."""
+    """Returns the table of `Program.memory`. With `detail`, the arguments are split by name."""
     main, assignment = optimized.graph, optimized.assignment()
     peak = assigned_peak(main, assignment) if assignment else estimated_peak(main, optimized.donations)
 

@@ -2,13 +2,13 @@
 
 An element that has been NaN for a thousand trips may have been overwritten by a new NaN on the way. So we mark the NaNs
 of an earlier carry, run the loop forward with shadows, and see whether a mark arrives. Bisection then gives the
-earliest trip, and the element in it, from which one does.
+earliest trip, and the element in it, from which one does. `shadows.py` says what a shadow is.
 """
 
 from __future__ import annotations
 
 import bisect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +29,7 @@ class Carried(NamedTuple):
     """Which array of the carry it is in."""
     at: Index
     part: str | None
+    """`"real"` or `"imag"` if the element is complex."""
 
 
 class _Suspects(NamedTuple):
@@ -40,6 +41,8 @@ class _Suspects(NamedTuple):
 
 
 class Ancestry:
+    """Searches the earlier trips of one loop for the element that a NaN, or another symptom, came from."""
+
     def __init__(self, loop: Loop, replay: Replay, runner: Runner, symptom: Symptom) -> None:
         self._loop, self._replay, self._runner, self._symptom = loop, replay, runner, symptom.within(None)
         self._floats = [position for position, value in enumerate(loop.initial_carry) if is_inexact(value)]
@@ -62,16 +65,17 @@ class Ancestry:
         def first_ones_reach(count: int) -> bool:
             return self._reaches(trip, _first(suspects, count), target)
 
-        number = 0 if first_ones_reach(1) else bisect.bisect(range(1, total), False, key=first_ones_reach)
-        return self._nth(trip, suspects, number)
+        # The ancestor is the last of the fewest leading suspects that reach the target.
+        count = 1 if first_ones_reach(1) else _first_true(first_ones_reach, 1, total)
+        return self._nth(trip, suspects, count - 1)
 
     def guessed_ancestor(self, target: Carried) -> Carried:
-        """Returns an element of the trip since which the array of `target` has had the symptom."""
+        """Guesses an ancestor without shadows: an element in the first trip that `target`'s array has the symptom."""
 
         def suspects_in(trip: int) -> list[_Suspects]:
             return [group for group in self._suspects(trip) if group.position == target.position]
 
-        trip = bisect.bisect(range(target.trip), False, key=lambda trip: bool(suspects_in(trip)))
+        trip = _first_true(lambda trip: bool(suspects_in(trip)), 0, target.trip)
         same_place = target._replace(trip=trip)
         return same_place if trip == target.trip or self._shows(same_place) else self._nth(trip, suspects_in(trip), 0)
 
@@ -80,12 +84,12 @@ class Ancestry:
             return self._reaches(trip, self._suspects(trip), target)
 
         # Each test runs the loop, so first try the likely answer: the trip since which this element has had it.
-        likely = bisect.bisect(range(target.trip), False, key=lambda trip: self._shows(target._replace(trip=trip)))
+        likely = _first_true(lambda trip: self._shows(target._replace(trip=trip)), 0, target.trip)
         low, high = 0, target.trip
         for trip in (likely, likely - 1):
             if low <= trip < high:
                 low, high = (low, trip) if reaches_from(trip) else (trip + 1, high)
-        return bisect.bisect(range(target.trip), False, low, high, key=reaches_from)
+        return _first_true(reaches_from, low, high)
 
     def _shows(self, element: Carried) -> bool:
         array = self._replay.carry_before(element.trip)[element.position]
@@ -108,6 +112,7 @@ class Ancestry:
         return [_Suspects(element.position, part, flat_indices) for part in parts]
 
     def _nth(self, trip: int, suspects: Sequence[_Suspects], number: int) -> Carried:
+        """Returns the suspect at position `number`, counting through all the groups."""
         position, part, flat_indices = _first(suspects, number + 1)[-1]
         return Carried(trip, position, index_of(flat_indices[-1], np.shape(self._loop.initial_carry[position])), part)
 
@@ -149,6 +154,11 @@ class Ancestry:
         return [*(result.value for result in carry), *(carry[position].filled().shadow for position in self._floats)]
 
 
+def _first_true(predicate: Callable[[int], bool], start: int, stop: int) -> int:
+    """Bisects for the first number in the range from which on `predicate` holds. Returns `stop` if there is none."""
+    return start + bisect.bisect(range(start, stop), False, key=predicate)
+
+
 def _parts(array: Any) -> list[str | None]:
     return ["real", "imag"] if is_inexact(array) and np.iscomplexobj(array) else [None]
 
@@ -164,6 +174,7 @@ def _first(suspects: Sequence[_Suspects], count: int) -> list[_Suspects]:
 
 
 def _shadow(array: Any, marked: Sequence[_Suspects]) -> Any:
+    """Returns a shadow that has the array's values at the marked elements, and a harmless number elsewhere."""
     values = np.asarray(array)
     shadow = np.empty(values.shape, values.dtype)
     for part in _parts(values):

@@ -52,7 +52,7 @@ def explained(call: Call, capture: Capture, start: Spot, symptom: Symptom, outpu
 def _report(call: Call, capture: Capture, chase: Chase, output: str) -> NanReport:
     """Returns the report of a chase that has finished, without hints."""
     step, end = chase.last_step, chase.end
-    argument, shard = None, {}
+    position, argument, shard = None, None, {}
     if end is None:
         assert step is not None
         primitive = jaxprs.operation_name(step.element.eqn)
@@ -65,7 +65,10 @@ def _report(call: Call, capture: Capture, chase: Chase, output: str) -> NanRepor
         index, operands = end.at[len(end.level.runner.axes) :], (np.asarray(end.array)[end.at].item(),)
 
     origin = step.origin if step else NOWHERE
-    membership = members.of_operation(chase.trail) if argument is None else members.of_argument(call, argument, index)
+    if position is None:
+        membership = members.of_operation(chase.trail)
+    else:
+        membership = members.of_argument(call, capture.all_input_paths[position], index)
     return NanReport(
         primitive=primitive,
         line=str(origin.line or definition_line(capture)),

@@ -1,4 +1,8 @@
-"""A level is one run of one body. A chase goes into the bodies of calls and loops, and back out by their inputs."""
+"""Stepping into and out of bodies while a NaN is followed back to its cause, which `chase.py` calls a chase.
+
+A level is one run of one body. A chase enters the body of a call or a loop by a result, and leaves it by an input. The
+symptom is what it follows, such as being NaN or infinite.
+"""
 
 from __future__ import annotations
 
@@ -236,6 +240,7 @@ class _LoopVisit:
         return Spot(self._outside, self._eqn.invars[loop.body.feeds[position]], at, spot.part)
 
     def _follow_carry(self, element: Carried, symptom: Symptom) -> Spot:
+        """Returns where an element of the carry was made: in the trip before, or in one that a search skips to."""
         self._trips_followed += 1
         doubt = None
         # A search has to compile the body, which is not worth it for a few trips.

@@ -16,6 +16,7 @@ from jaxloupe.analysis.nans.levels import Nesting
 from jaxloupe.analysis.nans.report import Membership
 from jaxloupe.call.resolving import Call
 from jaxloupe.core import traits
+from jaxloupe.core.paths import Path, path_text, starts_with
 from jaxloupe.pytree.groups.classes import Rows
 from jaxloupe.pytree.groups.groups import Groups
 from jaxloupe.pytree.groups.marks import MembersTag
@@ -26,18 +27,18 @@ _KEEP_MEMBERS_FIRST = frozenset().union(
 """`vmap` leaves its axis in front through these."""
 
 
-def of_argument(call: Call, path: str, at: Index) -> Membership:
+def of_argument(call: Call, path: Path, at: Index) -> Membership:
     """Returns the members that hold this element of the argument at `path`, if that is part of a `Groups`."""
     for argument in call.arguments:
         for keys, groups in jax.tree.leaves_with_path(argument.value, lambda node: isinstance(node, Groups)):
             if not isinstance(groups, Groups):
                 continue
-            name = argument.name + jax.tree_util.keystr(keys)
-            if path == f"{name}.vector":
+            groups_path = (argument.name, *map(str, keys))
+            if path == (*groups_path, ".vector"):
                 number, holders = groups._grouping.holders(at[0])
-                return Membership(tuple(holders), shared_parameter=f"{name}.shared[{number}]")
+                return Membership(tuple(holders), shared_parameter=f"{path_text(groups_path)}.shared[{number}]")
             for number, positions in enumerate(groups.indices):
-                if path.startswith(f"{name}.stacks[{number}]"):
+                if starts_with(path, (*groups_path, ".stacks", f"[{number}]")):
                     return Membership((int(positions[at[0]]),))
     return Membership()
 
@@ -103,6 +104,7 @@ def _possible_rows(step: Footprint, member_count: int) -> list[int]:
 
 
 def _keeps_members_first(nesting: Nesting, tag: MembersTag) -> bool:
+    """Returns whether every operation under the members' `vmap` leaves their axis in front."""
     nesting = _level_around_vmap(nesting, tag)
     mapped = (eqn for eqn in nesting.jaxpr.eqns if _is_mapped(nesting.name_stack + stacks.source_of(eqn)[1], tag))
     return all(map(_keeps_first_axis, mapped))

@@ -5,7 +5,7 @@ named after its operation, and names are used again, as variables are. One that 
 a tag, from what is near it. If that is not enough, as in an unrolled loop, the values of one name form a stack, which
 a backward pass takes from the top.
 
-Readers know only the stack. How tags are chosen is no part of the format.
+The code that reads a pin knows only the stack. How tags are chosen is no part of the format.
 """
 
 from __future__ import annotations
@@ -103,7 +103,8 @@ class LiveVariables:
             height = bisect.bisect_left(stack, source.number)
             depth = len(stack) - 1 - height
             suffixes[source] = f"^{depth}" if depth else ""
-            if source.last_user is variable and height > 0:  # At the bottom it hides nothing, so a reader may keep it.
+            # The bottom of a stack hides no other variable, so the parser need not be told to drop it.
+            if source.last_user is variable and height > 0:
                 suffixes[source] += "!"
         for source in suffixes:
             if source.last_user is variable:

@@ -1,4 +1,4 @@
-"""Turning the statements of a pin into terms."""
+"""Turning the statements of a pin into terms. docs/doctests.md gives the syntax, under "Reading a pin"."""
 
 from __future__ import annotations
 
@@ -48,10 +48,10 @@ class StatementParser:
         self._ownerless_blocks: defaultdict[Block, list[Block]] = defaultdict(list)
         """For each block, the bodies in it that wait for its next operation."""
         self._positions: Counter[str] = Counter()
-        """Those of the next input and the next output."""
+        """The positions of the next input and the next output."""
         self._last_effect: Term | None = None
         self._row_digests: dict[int, str] = {}
-        """Those of the constant on the latest line, which the comments below it fill in."""
+        """The digests of the rows of the constant on the latest line, which the comments below it fill in."""
 
     def read_comment(self, line: str) -> None:
         self._row_digests.update(read_row_digests(line))

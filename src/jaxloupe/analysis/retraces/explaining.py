@@ -1,4 +1,8 @@
-"""Choosing what `watch_compiles` compares with: the same function, a function made alike, or the same line."""
+"""Choosing what `watch_compiles` compares with: the same function, a function made alike, or the same line.
+
+JAX reports each phase of a call (trace, lower, compile) as one piece of `Work`. Its `CacheMiss` is the call of a jit
+that led to it, if one is on the stack, and a `Tally` is the row of the table that it is charged to.
+"""
 
 from __future__ import annotations
 
@@ -41,7 +45,9 @@ class Explainer:
         self._latest_contents: dict[Hashable, Contents] = {}
         """What the latest function of each definition held, to compare with when another is made."""
         self._compiles_at_latest_body: dict[Hashable, int] = {}
+        """For each definition of a loop's or branch's body, its row's count of compiles when it was last traced."""
         self._with_new_functions: set[Tally] = set()
+        """The rows whose compiles are already explained by a function that is made anew."""
         self._expected_phases = collections.Counter[tuple[Tally, Phase]]()
 
     def explain(
@@ -78,7 +84,10 @@ class Explainer:
         return self._explain_new_function(key, fun, definition.name, tally)
 
     def _is_expected(self, tally: Tally, phase: Phase) -> bool:
-        """Returns whether the phase before this one was heard, and has not led to this one yet."""
+        """Counts a phase, and returns whether it continues a call whose previous phase was seen in this block.
+
+        A call is traced, lowered and compiled in that order, so each phase leaves the next one expected.
+        """
         if phase is not Phase.COMPILE:
             self._expected_phases[tally, Phase(phase + 1)] += 1
         if not self._expected_phases[tally, phase]:
@@ -99,6 +108,7 @@ class Explainer:
         return made_anew if made_anew and causes in ([FIRST_CALL], [FIRST_IN_BLOCK]) else causes
 
     def _explain_new_function(self, key: Hashable, fun: Any, name: str, tally: Tally) -> list[Cause]:
+        """Returns how `fun` differs from the last function made from its definition, or nothing if it is the first."""
         old, new = self._latest_contents.get(key), contents(fun)
         self._latest_contents[key] = new
         if old is None:
@@ -107,7 +117,7 @@ class Explainer:
         return [new_object("", name, old, new)]
 
     def _explain_operation(self, record: CallRecord, history: History, tally: Tally, name: str) -> list[Cause]:
-        """Explains what is heard of only as it compiles: an eager operation, or a jit under an eager transformation."""
+        """Explains work that JAX reports only when it compiles: an eager operation, or a jit under eager `grad`."""
         explanation = history.explain_either(record)
         history.remember(record)
         if explanation is not None and explanation.causes:

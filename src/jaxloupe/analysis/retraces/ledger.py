@@ -89,7 +89,11 @@ class Ledger:
         return None
 
     def _tally(self, name: str, defined_at: _Place | None, work: Work) -> Tally:
-        """Returns a function's tally. A library's is listed at the line that calls it, where JAX's own share a row."""
+        """Returns the tally for a function, which is added if it is new.
+
+        The user's function is listed where it is defined, and a library's at the user's line that calls it. JAX's own
+        functions are eager operations, which share one row for each line.
+        """
         is_operation = defined_at is None or cache_misses.is_of_jax(defined_at[0])
         is_users_function = defined_at is not None and is_users(defined_at[0], self._users_packages)
         row_name = None if is_operation else name
@@ -109,7 +113,10 @@ class Ledger:
         return tally
 
     def _tally_of_source(self, work: Work) -> Tally:
-        """Returns the tally of work that no call is waiting for, such as a backward pass, by its debug information."""
+        """Returns the tally for work that has no jitted call on the stack, such as a backward pass.
+
+        The function is then known only by the name and the line in its debug information.
+        """
         source = cache_misses.source_of(work)
         is_for_jit = work.phase is not Phase.TRACE or cache_misses.traced_for(work) == "jit"
         if is_for_jit and source in self._tallies_by_source:

@@ -50,6 +50,11 @@ def fold_tree(tree: CallTree) -> FoldedLayer:
 
 
 def _fold(tree: CallTree, layer: Layer, path: Path, outer_stack_size: int) -> FoldedLayer:
+    """Returns a layer with its children folded and their figures added in.
+
+    `path` is relative to its parent. `outer_stack_size` is the number of instances that the parent stands for under
+    `scan` or `vmap`, which the layer's own `stack_size` includes.
+    """
     stack_size = max(layer.stack_size, outer_stack_size)
     children = []
     for child in sorted(layer.children.values(), key=lambda child: child.call_order):

@@ -117,7 +117,11 @@ def summary_table(
 
 
 def _add_flops(tree: CallTree, costs: Mapping[Cell, Cost]) -> None:
-    """Also adds `primal_flops`, the work that would be done without a gradient, by which layers are compared."""
+    """Adds each cell's FLOPs to its node of the tree.
+
+    Besides the two passes it adds up `primal_flops`, the work that would be done without a gradient. Layers are
+    compared by that.
+    """
     only_for_gradient: set[Cell] = set()
     for cell in reversed(tree.cells.all):
         if cell.origin.backward or (cell.users and all(user in only_for_gradient for user in cell.users)):

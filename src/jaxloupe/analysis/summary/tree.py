@@ -49,7 +49,11 @@ def _function_node(parent: Layer, name: str) -> Layer:
 
 
 def _function_names(origin: Origin) -> list[str]:
-    """Returns the user's functions below the outermost one, or else the library function that this one calls."""
+    """Returns the names of the nested rows for an operation that is outside every layer.
+
+    They are the user's functions below the outermost, which the total stands for. If there are none, the row is the
+    library function that the outermost calls, or else the outermost itself.
+    """
     frames = origin.frames
     user_names = [function_name(frame) for frame in frames if frame.is_user]
     names = [name for name, _ in itertools.groupby(user_names)]

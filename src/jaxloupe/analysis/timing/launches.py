@@ -76,7 +76,10 @@ def runs_in(events: Sequence[Event], graph: Region, platform: str) -> list[Run]:
 
 
 def _inferred_run_numbers(events: Sequence[Event], kernels: KernelIndex) -> list[int]:
-    """A GPU does not number its runs, so on each device a new run begins with each launch of one marker kernel."""
+    """Returns the run of each event, for a GPU trace, which does not number them.
+
+    On each device, a new run begins with each launch of one marker kernel.
+    """
     numbers = [0] * len(events)
     by_start = sorted(range(len(events)), key=lambda position: events[position].start)
     for positions in grouped(by_start, lambda position: events[position].device).values():

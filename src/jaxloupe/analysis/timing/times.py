@@ -24,7 +24,9 @@ from jaxloupe.core.units import seconds_text, share_text
 
 # The most that the profiler can add to one event, in seconds. Any more is the noise of the machine.
 _MAX_OVERHEAD = 5e-6
+# The most of a kernel's time that is put down to the profiler.
 _MAX_OVERHEAD_SHARE = 0.9
+# The table gets a note if the profiler changes a call's time by more than this, or if this share of it is in doubt.
 _NOTED_SLOWDOWN = 0.15
 _NOTED_SHARE = 0.01
 
@@ -60,7 +62,7 @@ class _AverageRun(NamedTuple):
 
 
 def times_of(graph: Region, platform: str, runs: Sequence[Run], seconds: float | None = None) -> Times:
-    """`seconds` is the time of a call with the profiler off, if that was measured."""
+    """Returns each operation's time in one call. `seconds` is a call with the profiler off, if that was measured."""
     kernels = KernelIndex(graph, platform)
     profiled = _average_run(runs, kernels)
     if seconds is None:
@@ -135,7 +137,10 @@ def _average_run(runs: Sequence[Run], kernels: KernelIndex) -> _AverageRun:
 
 
 def _without_overhead(profiled: _AverageRun, seconds: float) -> dict[Cell, float]:
-    """If the kernels alone took longer than a whole call does, takes the excess off each launch equally."""
+    """Returns each kernel's seconds without the profiler's own time.
+
+    That is what the kernels together took beyond an unprofiled call of `seconds`. It comes off each launch equally.
+    """
     kernel_seconds = dict(profiled.kernel_seconds)
     excess = max(sum(kernel_seconds.values()) - seconds, 0)
     overhead = min(excess / (sum(profiled.event_counts.values()) or 1), _MAX_OVERHEAD)

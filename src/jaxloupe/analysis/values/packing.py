@@ -12,7 +12,7 @@ from jaxloupe.core.grouping import grouped
 
 
 def packed(vectors: dict[int, Any]) -> dict[tuple[int, ...], Any]:
-    """Stacks the vectors of each type. The key of a stack lists the place of each row's marker."""
+    """Stacks the vectors of each type. The key of a stack lists the cell index of each row's marker."""
     stacks = {}
     for places in grouped(vectors, lambda place: jax.typeof(vectors[place])).values():
         # Stacked in the order in which they were measured, whole batches stay together, which compiles faster.

@@ -1,4 +1,8 @@
-"""Running a marked program, and carrying what is seen at its markers out through loops, branches and devices."""
+"""Running a marked program, and carrying what is seen at its markers out through loops, branches and devices.
+
+A marker is an operation that does nothing, which `probe` puts on each value of interest. Its *place* is the index of
+its cell. A *vector* holds the statistics of one array, as `statistics.py` lays them out.
+"""
 
 from __future__ import annotations
 
@@ -234,7 +238,7 @@ class _Watcher(Interpreter):
         return carry, Readings(totals, {}, {})
 
     def _cond(self, eqn: JaxprEqn, cell: Cell, operands: list[Any]) -> _Watched:
-        """Every branch must return the same types, so each fills in blanks for the markers of the others."""
+        """Rebuilds a cond. Its branches must return the same types, so each has blanks for the others' markers."""
         index, *inputs = operands
         bodies = [self._watched_body(eqn, cell, number) for number in range(len(cell.bodies))]
         types_by_branch = []
@@ -258,7 +262,7 @@ class _Watcher(Interpreter):
         return lax.switch(index, [functools.partial(branch, number) for number in range(len(bodies))])
 
     def _shard_map(self, eqn: JaxprEqn, cell: Cell, operands: list[Any]) -> _Watched:
-        """The devices exchange their vectors only at the end, since they may differ in their trips and branches."""
+        """Rebuilds a `shard_map`. Devices merge their statistics only at the end, as their trips may differ."""
         axes, varying = equations.manual_axes(eqn), self._devices.varying
         body = self._watched_body(eqn, cell, 0, _Devices((*self._devices.axes, *axes), varying))
 

@@ -32,6 +32,12 @@ class _Array(NamedTuple):
 
 
 class ParameterFinder:
+    """Finds the parameters of some layers.
+
+    An argument is *declared* if its framework calls it a parameter. A *sighting* is a weight as one call of a layer saw
+    it, which may be an argument, a slice of one, a captured array or something computed.
+    """
+
     def __init__(self, cells: Cells, layers: Sequence[Layer]) -> None:
         self._cells = cells
         self._called = {layer.path for layer in layers}
@@ -90,6 +96,7 @@ class ParameterFinder:
         return _Array(path, source, seen_shape, call.module.seen.captured.get(source, seen_shape))
 
     def _source_of(self, path: Path, weight: Weight, call: LayerCall) -> Path | None:
+        """Returns the path of the argument or captured array that a weight comes from, or None if it is computed."""
         if weight.source is None or isinstance(weight.source, tuple):
             return weight.source
         variable_id = id(weight.source)
@@ -100,6 +107,7 @@ class ParameterFinder:
         return path if path in call.module.seen.captured else None
 
     def _stored_arrays(self) -> list[_Array]:
+        """Returns the declared arguments of the models that are called, and the other arrays behind the sightings."""
         arrays: dict[Hashable, _Array] = {}
         models = {path[0] for path in self._declared if self._is_in_called_layer(path)}
         for path, shape in self._declared.items():
@@ -110,6 +118,7 @@ class ParameterFinder:
         for path, sightings in self._weights_by_path.items():
             stored = [array for array in sightings if array.source and array.source not in vectors]
             for array in stored:
+                # A declared parameter is counted already, whatever other array its layer was run with.
                 if array.source in self._declared or path not in declared_paths:
                     arrays.setdefault(array.source, array)
             if not stored and path not in declared_paths:
@@ -137,7 +146,7 @@ class ParameterFinder:
         stand_ins: dict[Hashable, _Array] = {}
         for source in self._declared_by_last_step.get(path[-1], ()):
             shape = self._declared[source]
-            ends_alike = source[1 - len(path) :] == path[1:]
+            ends_alike = source[1 - len(path) :] == path[1:]  # It ends in the weight's path without its root.
             if ends_alike and shape in shapes and self._inputs[source] in self._forward_cells:
                 stand_ins[source] = _Array(path, source, shape, shape)
         if stand_ins:
@@ -186,6 +195,7 @@ class ParameterFinder:
 
 
 def _stack_size(seen: Shape, stored: Shape) -> int:
+    """Returns how many arrays of the `seen` shape are stacked in one of the `stored` shape."""
     added = len(stored) - len(seen)
     if added <= 0:
         return 1

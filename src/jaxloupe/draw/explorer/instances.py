@@ -30,12 +30,15 @@ class RepeatMember(NamedTuple):
 
 
 def instance_count(box: Box) -> int:
+    """Returns how many instances a box stands for, over all the repeats around it."""
     # A function that is nothing but a repeated call shares its box with that call, and has its instances.
     inner = math.gcd(len(box.own_cells), *(child.repeat for child in box.children if child.count))
     return max(box.repeat, inner) if box.own_cells and box.children else box.repeat
 
 
 class Instances:
+    """The repeats of a tree of boxes. A *member* is one instance of one repeat, which the reader can choose."""
+
     def __init__(self, tree: BoxTree) -> None:
         self.repeats: dict[Box, Repeat] = {}
         self.members: list[RepeatMember] = []
@@ -51,6 +54,7 @@ class Instances:
             pending += ((child, outer_count) for child in box.children)
 
     def _add(self, box: Box, count: int) -> None:
+        """Records a box as a repeat of `count` members, unless its cells cannot be divided among them."""
         instance_of = self._instances_of_cells(box, count)
         if instance_of is None:
             return
@@ -72,6 +76,7 @@ class Instances:
             self.of_cell[cell] = (*self.of_cell.get(cell, ()), start + number)
 
     def _by_outer_instance(self, cells: list[Cell]) -> list[list[Cell]]:
+        """Groups cells by the members of the outer repeats that they are in."""
         return list(grouped(cells, lambda cell: self.of_cell.get(cell, ())).values())
 
     def _instances_of_cells(self, box: Box, count: int) -> dict[Cell, int] | None:

@@ -44,7 +44,7 @@ def _boxes(cells: list[Cell], depth: int, fanout: int) -> list[Box]:
 
 
 def _are_alike(subtrees: list[list[Cell]], depth: int) -> bool:
-    """`result[0]` to `result[2]` are not a repeat if they are a model, a state and a loss."""
+    """Returns whether numbered subtrees are mostly of one structure, unlike a model, a state and a loss."""
     layouts = set()
     for subtree in subtrees:
         layouts.add(tuple([cell.node.path[depth + 1 :] for cell in subtree]))

@@ -30,25 +30,25 @@ def caller_box(cells: list[Cell], bodies: list[Contents], line: Frame | None, is
     return _control_flow(box, cells, name, bodies)
 
 
-def _plain_call(empty: Box, cells: list[Cell], name: str, work: list[Box]) -> Box:
-    """A call such as `jit` is only a frame around its operations."""
+def _plain_call(template: Box, cells: list[Cell], name: str, work: list[Box]) -> Box:
+    """Returns the box of a call such as `jit`, which is only a frame around its operations."""
     op = cells[0].node.op
-    if not name or (empty.is_library and not empty.is_builtin and is_plumbing(name)):
+    if not name or (template.is_library and not template.is_builtin and is_plumbing(name)):
         rank = Rank.NONE
     else:
-        rank = Rank.LIBRARY if empty.is_library else Rank.USER
-    detail = op if name and not empty.is_builtin else ""
-    box = dataclasses.replace(empty, title=name or op, children=work, own_cells=cells, detail=detail, rank=rank)
+        rank = Rank.LIBRARY if template.is_library else Rank.USER
+    detail = op if name and not template.is_builtin else ""
+    box = dataclasses.replace(template, title=name or op, children=work, own_cells=cells, detail=detail, rank=rank)
     return merged_with_only_child(box)
 
 
-def _control_flow(empty: Box, cells: list[Cell], name: str, bodies: list[Contents]) -> Box:
-    """A loop, a branch or the like is a frame around its bodies and a node for its results."""
+def _control_flow(template: Box, cells: list[Cell], name: str, bodies: list[Contents]) -> Box:
+    """Returns the box of a loop, a branch or the like: a frame around its bodies, and a node for its results."""
     node = cells[0].node
     parts = []
     for body, (inputs, work) in zip(node.bodies, bodies, strict=True):
         if inputs or work:
-            parts.append(_body_box(body.role, inputs, work, empty))
+            parts.append(_body_box(body.role, inputs, work, template))
     details = [f"{value} trips" for key, value in node.attributes if key == "length" and node.op == "scan"]
     # The main body needs no frame of its own.
     if len(parts) == 1:
@@ -56,12 +56,12 @@ def _control_flow(empty: Box, cells: list[Cell], name: str, bodies: list[Content
     elif node.op == "while" and len(parts) == 2:
         details, parts = [parts[1].detail], [parts[0], *parts[1].children]
 
-    rank = Rank.NONE if empty.is_builtin else Rank.LIBRARY
+    rank = Rank.NONE if template.is_builtin else Rank.LIBRARY
     if node.op in traits.CONTROL_FLOW:
         rank = Rank.LOOP
-    results = Box("leaf", own_cells=cells, repeat=empty.repeat, line=empty.line, is_uniform=empty.is_uniform)
+    results = Box("leaf", own_cells=cells, repeat=template.repeat, line=template.line, is_uniform=template.is_uniform)
     title, detail = f"{node.op} {name}".strip(), " · ".join(filter(None, details))
-    return dataclasses.replace(empty, title=title, children=[*parts, results], detail=detail, rank=rank)
+    return dataclasses.replace(template, title=title, children=[*parts, results], detail=detail, rank=rank)
 
 
 def _body_box(role: str, inputs: list[Box], work: list[Box], caller: Box) -> Box:

@@ -24,10 +24,12 @@ class Form(NamedTuple):
 
 
 class Likeness:
-    """Compares cells by their operations and wiring, and not by their order, which XLA does not keep."""
+    """Compares cells by their operations and wiring, and not by their order, which XLA does not keep.
+
+    A cell in `apart` can only be like another cell in `apart`. Cells in `ignored` are left out of every comparison.
+    """
 
     def __init__(self, apart: Collection[Cell], ignored: Collection[Cell]) -> None:
-        """A cell in `apart` is only like another such cell. Cells in `ignored` are in no form."""
         self._apart, self._ignored = apart, ignored
         self._number = Numbered()
         self._place = functools.cache(self._place_of)

@@ -14,7 +14,7 @@ from jaxloupe.core.siblings import fold_siblings, pattern_of
 from jaxloupe.draw.folding.likeness import Form, Likeness
 
 MANY = 8
-"""From this many on, things share a box even if their names or sizes differ."""
+"""With this many different names or sizes among siblings, they share a box in spite of the differences."""
 
 _MIN_OPERATIONS_OF_A_PAIR = 10
 _PERIODS_TRIED = 16
@@ -22,7 +22,7 @@ _PERIODS_TRIED = 16
 
 @dataclasses.dataclass(slots=True, eq=False)
 class Instance:
-    """One call, one stay in a scope, or one operation."""
+    """One call, one run of code inside a named scope, or one operation."""
 
     key: Hashable
     """Only instances with equal keys can be repeats of each other."""
@@ -88,6 +88,7 @@ def _dependencies(instances: list[Instance]) -> dict[Instance, set[Instance]]:
 
 
 def _by_form(instances: list[Instance], likeness: Likeness) -> Iterable[Family]:
+    """Groups equal instances. If there would be many groups, or they `may_vary`, only their structure counts."""
     if len(instances) == 1:
         return [instances]
     for instance in instances:
@@ -99,7 +100,7 @@ def _by_form(instances: list[Instance], likeness: Likeness) -> Iterable[Family]:
 
 
 def _is_worth_merging(loop: list[Family]) -> bool:
-    """Twice is a repeat only for something big: `f(g(f(x)))` reads better spelled out."""
+    """Returns whether to draw a loop's trips as one. Two trips must be large, as `f(g(f(x)))` reads better whole."""
     trips = len(loop[0])
     if trips != 2:
         return trips > 2

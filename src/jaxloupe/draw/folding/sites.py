@@ -63,7 +63,8 @@ def sites_of(cells: Iterable[Cell]) -> list[Site]:
 
 def _site(origin: Origin, caller: Origin) -> Site:
     """Returns an empty site for the steps of an origin that come after those of its body's caller."""
-    # Scopes are matched apart from the other steps, since their place among those is a guess.
+    # The caller's steps are a prefix to skip. Its scopes are matched apart from its other steps, since their place
+    # among those is a guess. So there are two stacks, under True for scopes and False for the rest.
     unmatched = grouped(reversed(caller.steps), lambda step: type(step) is Scope)
     steps: list[Frame | ModuleRef] = []
     scopes: list[tuple[int, str]] = []
@@ -71,7 +72,7 @@ def _site(origin: Origin, caller: Origin) -> Site:
         is_scope = type(step) is Scope
         if unmatched.get(is_scope) and unmatched[is_scope].pop() == step:
             continue
-        unmatched.pop(is_scope, None)
+        unmatched.pop(is_scope, None)  # The prefix ends at the first step that differs.
         if is_noise(step):
             continue
         if isinstance(step, Scope):
@@ -149,7 +150,14 @@ def _call_count(counts: list[int]) -> int:
     if divisor < least and least >= 4:
         # The first trip of a backward loop lacks a few operations, so a count may fall short by one trip's worth.
         for trips in (least + 1, least):
-            shortfalls = [(-count % trips, math.ceil(count / trips)) for count in counts]
-            if all(missing <= per_trip for missing, per_trip in shortfalls) and min(shortfalls)[0] == 0:
+            divides_some_count = any(count % trips == 0 for count in counts)
+            if divides_some_count and all(_lacks_at_most_one_trip(count, trips) for count in counts):
                 return trips
     return divisor
+
+
+def _lacks_at_most_one_trip(count: int, trips: int) -> bool:
+    """Returns whether an operation that ran `count` times can have run equally often in all trips but one."""
+    per_trip = math.ceil(count / trips)
+    missing = per_trip * trips - count
+    return missing <= per_trip

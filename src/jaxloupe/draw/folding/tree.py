@@ -1,7 +1,8 @@
 """Sorting cells into nested boxes, by the calls, modules, scopes and bodies that they are in.
 
 Only the first instance of a repeat is sorted. Each of its cells brings along its twins: the same cell in the other
-instances.
+instances. The sorting works on sites, which are the cells that share an origin, and goes one step of that origin
+deeper for each level of boxes.
 """
 
 from __future__ import annotations
@@ -40,7 +41,9 @@ class _Place(NamedTuple):
     scopes: int = 0
     """The number of scopes entered."""
     repeat: int = 1
+    """The number of instances, over all the repeats around it."""
     is_uniform: bool = True
+    """Whether those instances have the same types, attributes and literals."""
     nesting: int = 0
     """The number of boxes around it."""
 
@@ -119,14 +122,15 @@ class BoxTree:
         """Makes the other members' cells twins of the first's, and returns the place inside that member."""
         if len(family) == 1:
             return place
-        for same in zip(*(member.form.cells for member in family), strict=True):
-            by_outer_instance = zip(*map(self._twins_of, same), strict=True)
-            self._twins[same[0]] = [cell for cells in by_outer_instance for cell in cells]
+        for counterparts in zip(*(member.form.cells for member in family), strict=True):
+            # Each counterpart may have twins already, one in each instance of an outer repeat.
+            by_outer_instance = zip(*map(self._twins_of, counterparts), strict=True)
+            self._twins[counterparts[0]] = [cell for cells in by_outer_instance for cell in cells]
         is_uniform = place.is_uniform and len({member.form.details for member in family}) == 1
         return place._replace(repeat=place.repeat * len(family), is_uniform=is_uniform)
 
     def _parts(self, sites: list[Site], place: _Place) -> Iterator[_Part]:
-        """Yields each operation, call and stay in a scope that is directly at this place."""
+        """Yields the children of this place: each operation, each call, and each run of code inside a named scope."""
         in_scope: dict[Path, list[Site]] = {}
         for group in grouped(sites, lambda site: site.next_call(place.depth)).values():
             is_direct = len(group[0].steps) == place.depth
@@ -232,6 +236,7 @@ class BoxTree:
         return Box("leaf", own_cells=cells, repeat=len(cells), line=line, is_uniform=place.is_uniform)
 
     def _constants(self, cell: Cell, host: Box) -> list[Box]:
+        """Returns the boxes of the constants that are drawn with an operation, sorted just before its box `host`."""
         constants = [constant for twin in self._twins_of(cell) for constant in self._constants_of.get(twin, ())]
         by_kind = grouped(constants, lambda constant: (constant.node.op, constant.is_literal))
         boxes = [Box("leaf", own_cells=cells, line=host.line) for cells in by_kind.values()]
@@ -251,6 +256,7 @@ class BoxTree:
 
 
 def _gathered_by_line(operations: list[Box], calls: list[Box]) -> list[Box]:
+    """Returns the operations in boxes by source line and pass. `calls` are their siblings that are not operations."""
     boxes = []
     calls_at = grouped(calls, lambda call: (call.line, call.backward))
     for (line, backward), group in grouped(operations, lambda box: (box.line, box.backward)).items():
@@ -274,9 +280,10 @@ def _hosts_of_constants(cells: Cells) -> dict[Cell, Cell]:
     for cell in reversed(cells.all):
         if cell.is_literal or cell.node.kind == "constant":
             for user in cell.users:
+                # The user may be deep in a body, and then the host is its caller in the constant's own body.
                 host = next((outer for outer in (user, *callers_of(user)) if outer.caller is cell.caller), None)
                 if host is not None and host.count:
-                    hosts[cell] = hosts.get(host, host)
+                    hosts[cell] = hosts.get(host, host)  # A broadcast of a literal has a host of its own.
                     break
     return hosts
 

@@ -21,6 +21,7 @@ function arraysTitle(cells) {
 
 const weightsAt = grouped(data.weights, ([cell]) => cell);
 
+/** Returns the count of the parameters that `cells` read, in place of the text `written` for the whole box. */
 function parametersText(written, box, cells) {
   const text = (readers) => {
     const sizes = new Map(readers.flatMap((cell) => weightsAt.get(cell) ?? []).map(([, array, size]) => [array, size]));
@@ -30,6 +31,7 @@ function parametersText(written, box, cells) {
   return text(cellsOf(box)) === written ? text(cells) : `${written} in all`;
 }
 
+/** Rewrites the labels of all drawn boxes. Each line keeps the text that Graphviz gave it in `written`. */
 function relabel() {
   const isNarrowed = isViewNarrowed();
   for (const [box, group] of drawn) {
@@ -39,12 +41,13 @@ function relabel() {
     const isArrays = touching.length && !operationsIn(cellsOf(box));
     const cells = isArrays ? touching : ownCells(box, chosen);
     const isPart = cells.length < cellsOf(box).length;
-    for (const [place, line] of group.querySelectorAll(":scope > text").entries()) {
+    for (const [number, line] of group.querySelectorAll(":scope > text").entries()) {
+      const isTitle = number === 0;
       line.written ??= line.textContent;
       let text = line.written.replaceAll("\xa0", " ");
-      if (isPart && isArrays) text = place ? text.replace(/^[\d,]+ arrays/, counted(cells.length, "array")) : arraysTitle(cells);
+      if (isPart && isArrays) text = isTitle ? arraysTitle(cells) : text.replace(/^[\d,]+ arrays/, counted(cells.length, "array"));
       else if (isPart) {
-        text = narrowed(text, box, chosen, !place)
+        text = narrowed(text, box, chosen, isTitle)
           .replace(/[\d,]+ ops?$/, counted(operationsIn(cells), "op"))
           .replace(/^[\d,]+ arrays/, counted(cells.length, "array"))
           .replace(/^[\d.]+ \w? ?parameters?$/, (all) => parametersText(all, box, cells));

@@ -1,6 +1,6 @@
 // Going from place to place, and keeping the place in the URL.
 
-// A notebook's history and URL are its outer.
+// In a notebook the page is in a frame, and leaves the history and the URL alone.
 const isEmbedded = parent !== window;
 let viewDrawn = null;
 
@@ -28,6 +28,7 @@ function go(changes, isFromHistory = false) {
   if (!isEmbedded && !isFromHistory) history[isNewView || isNewChoice ? "pushState" : "replaceState"](null, "", `#${address()}`);
 }
 
+/** Returns the state as the part of a URL after `#`, which `goToAddress` reads. */
 function address() {
   const { view, box, cell, remark, chosen, shade: by, tab } = state;
   const parts = { view: view.number, box: box?.number, cell, remark: remark && remarks.indexOf(remark), in: [...chosen].join("."), tab };
@@ -75,6 +76,7 @@ function follow(link) {
   reveal(link.box, { chosen: choiceAlong(link), cell });
 }
 
+/** Goes out to the view that shows the current box, or else to the nearest view around it. */
 function leave() {
   const { box } = state.view;
   const outer = chainOf(box.parent).find((ancestor) => ancestor.view)?.view;
@@ -87,6 +89,7 @@ function moveAlong(offset) {
   let [view, box] = [state.view, state.box];
   if (!view.inner.includes(box)) return select(endOf(view));
   for (; view; [view, box] = [view.box.home, view.box]) {
+    // Each round looks one view further out, where the box may be drawn as several nodes.
     const cells = new Set(cellsOf(box));
     const isInBox = (node) => node === box || cells.has(cellsOf(node)[0]);
     const position = offset > 0 ? view.inner.findLastIndex(isInBox) : view.inner.findIndex(isInBox);
@@ -100,25 +103,32 @@ function moveAlong(offset) {
 }
 
 /**
- * Returns the repeats around the selection and the view, those that are open in it, and those that narrow it.
- * A layer's two passes are one.
+ * Returns the repeats that get a menu: those around the selection and the view, those that are open in the view, and
+ * those whose chosen instance narrows it. A layer's forward and backward boxes share one menu.
  */
 function repeatsInSight() {
   const inSight = new Set(state.view.inner);
   const around = new Set(state.view.inner.flatMap(chainOf));
-  const narrowing = boxes.filter((box) => chosenIn(box) !== undefined && (around.has(box) || chainOf(box).some((outer) => inSight.has(outer))));
-  const repeats = [...chainOf(state.view.box).reverse(), ...state.view.frames, ...narrowing, ...chainOf(state.box).reverse()].filter((box) => box.repeat);
+  const hasChoice = (box) => chosenIn(box) !== undefined;
+  const touchesView = (box) => around.has(box) || chainOf(box).some((outer) => inSight.has(outer));
+  const narrowing = boxes.filter((box) => hasChoice(box) && touchesView(box));
+  const outermostFirst = (box) => chainOf(box).reverse();
+  const candidates = [...outermostFirst(state.view.box), ...state.view.frames, ...narrowing, ...outermostFirst(state.box)];
+  const families = grouped(candidates.filter((box) => box.repeat), (box) => instances[box.repeat.members[0]].family);
   const isAroundSelection = (box) => chainOf(state.box ?? state.view.box).includes(box);
-  const families = grouped(repeats, (box) => instances[box.repeat.members[0]].family);
-  return [...families.values()].map((same) => same.find(isAroundSelection) ?? same.find((box) => chosenIn(box) !== undefined) ?? same[0]);
+  return [...families.values()].map((family) => family.find(isAroundSelection) ?? family.find(hasChoice) ?? family[0]);
 }
 
+/** Chooses the next or previous instance of the nearest repeat. Between the last and the first come all together. */
 function stepInstance(offset) {
   const box = chainOf(state.box ?? state.view.box).find((outer) => outer.repeat) ?? repeatsInSight()[0];
-  const choices = [undefined, ...(box?.repeat.members ?? [])];
-  if (box) go({ chosen: choosing(box, choices.at((choices.indexOf(chosenIn(box)) + offset) % choices.length)) });
+  if (!box) return;
+  const choices = [undefined, ...box.repeat.members];
+  const position = (choices.indexOf(chosenIn(box)) + offset) % choices.length;
+  go({ chosen: choosing(box, choices.at(position)) });
 }
 
+/** Draws the breadcrumbs, and the menus that choose an instance. */
 function showTrail() {
   const trail = chainOf(state.view.box).filter((box, i) => !i || !box.parent || box.isNamed).reverse();
   const crumbs = trail.map((box) => button(narrowed(box.crumb, box, state.chosen, true), () => enter(box)));
