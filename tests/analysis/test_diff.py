@@ -385,3 +385,16 @@ def test_changes_among_many_equal_terms():
         return lambda x: sum((jnp.cos if i in changed else jnp.sin)(x) for i in range(20))
 
     assert summary(diff(total(()), total((3, 7, 12)))) == [("changed", "cos")] * 3
+
+
+def test_an_empty_diff_tells_of_the_jit_options_that_it_ignores():
+    def double(x):
+        return x * 2
+
+    sharding = jax.NamedSharding(jax.sharding.Mesh(np.array(jax.devices()[:2]), ("data",)), jax.P())
+    plain = jl.trace(double, X)
+    assert str(plain.diff(jl.trace(jax.jit(double), X))) == "(no rows)"
+    for options, words in [({"donate_argnums": 0}, "donate"), ({"out_shardings": sharding}, "shardings")]:
+        edits = plain.diff(jl.trace(jax.jit(double, **options), X))
+        assert not edits
+        assert words in str(edits)

@@ -446,3 +446,30 @@ CLEAN = {
 def test_idiomatic_code_is_clean(case):
     fun, args = CLEAN[case]()
     assert findings(fun, *args) == []
+
+
+def test_a_large_jit_that_is_only_called_is_said_to_be_unchecked():
+    @jax.jit
+    def decay(weights):
+        return weights * 0.9
+
+    large = jax.ShapeDtypeStruct((4096, 4096), jnp.float32)
+    table = jl.trace(lambda weights: decay(weights), large).lint()
+    assert not table
+    assert "missed-donation did not check decay" in str(table)
+    assert "did not check" not in str(jl.trace(decay, large).lint())
+    assert "did not check" not in str(jl.trace(lambda weights: decay(weights), SINGLE).lint())
+    assert "did not check" not in str(jl.trace(lambda weights: jnp.where(weights > 0, weights, 0), large).lint())
+
+
+def test_tables_say_when_the_deepest_calls_are_not_looked_into(monkeypatch):
+    def nested(depth):
+        fun = jax.lax.sin
+        for _ in range(depth):
+            fun = jax.jit(lambda x, inner=fun: inner(inner(x)))
+        return jl.trace(fun, SINGLE)
+
+    monkeypatch.setattr("jaxloupe.core.cells.MAX_CELLS", 100)
+    for program, is_cut in [(nested(2), False), (nested(10), True)]:
+        for table in (program.lint(), program.cost(), program.summary(), program.residuals()):
+            assert ("deepest calls" in str(table)) == is_cut

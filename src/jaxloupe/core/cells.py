@@ -96,6 +96,8 @@ class Cells:
         callers_first = regions(main)
         self._operation_counts = _operation_counts(callers_first)
         self._max_depth = _affordable_depth(callers_first)
+        self.is_complete = True
+        """Whether every call is expanded. In a huge program the deepest are not, and what is in them has no cells."""
         self.top, _ = self._expand(main, caller=None, base=NOWHERE, arguments=None, depth=0)
         """The cells of the main region."""
         del self._origin_within, self._origins_of  # These caches are large, and needed no more.
@@ -157,6 +159,7 @@ class Cells:
         node = cell.node
         passed_to_bodies: set[int] = set()
         if node.bodies and depth >= self._max_depth:
+            self.is_complete = False
             cell.count += sum(self._operation_counts[body.region] for body in node.bodies)
         elif node.bodies:
             cell.is_wired_through = _is_plain_call(node)

@@ -174,7 +174,8 @@ class Program:
     def _summary(self, depth: int | None, times: Times | None) -> Table[Any]:
         graph, capture = self._stages.graph(None), self._stages.capture
         with room_to_nest():
-            return summary_table(CallTree(cells_of(graph)), cell_costs(graph, self._platform), capture, depth, times)
+            table = summary_table(CallTree(cells_of(graph)), cell_costs(graph, self._platform), capture, depth, times)
+        return table._with_notes(_size_notes(graph))
 
     def residuals(self, by: By = "line") -> Table[Residual]:
         """Lists what the forward pass keeps for the backward pass, grouped as in `cost`.
@@ -192,7 +193,8 @@ class Program:
             total         8 kB  100.0%
         """
         check_by(by)
-        return residual_table(cells_of(_traced(self, "residuals").graph("jaxpr")), by)
+        graph = _traced(self, "residuals").graph("jaxpr")
+        return residual_table(cells_of(graph), by)._with_notes(_size_notes(graph))
 
     @without_full_collections()
     def cost(self, by: By = "line") -> Table[CostRow]:
@@ -210,7 +212,8 @@ class Program:
             Bytes are counted as if nothing were fused.
         """
         check_by(by)
-        table = cost_table(cell_costs(self._stages.graph(None), self._platform), by)
+        graph = self._stages.graph(None)
+        table = cost_table(cell_costs(graph, self._platform), by)._with_notes(_size_notes(graph))
         if self._is_saved_optimized:
             return table._with_notes(self._target_notes())
         return table._with_notes(["Bytes are counted as if nothing were fused."])
@@ -241,8 +244,9 @@ class Program:
 
         Rows have a `name`, the `ops` and `lines` that went into it, and the `bytes` that one run reads and writes.
         """
-        table = kernel_table(self._stages.optimized().graph, self._platform)
-        return table._with_notes(self._target_notes())
+        graph = self._stages.optimized().graph
+        table = kernel_table(graph, self._platform)
+        return table._with_notes([*_size_notes(graph), *self._target_notes()])
 
     def collectives(self, detail: bool = False) -> Table[Collective]:
         """Lists each exchange between devices in the optimized program, whether you or XLA put it there. It compiles.
@@ -256,7 +260,7 @@ class Program:
         """
         optimized = self._stages.optimized()
         table = collective_table(optimized.graph, optimized.meshes, detail)
-        return table._with_notes(self._target_notes())
+        return table._with_notes([*_size_notes(optimized.graph), *self._target_notes()])
 
     @without_full_collections()
     def lint(self, *, max_constant_bytes: float = MAX_CONSTANT_BYTES) -> Table[Finding]:
@@ -272,7 +276,9 @@ class Program:
             >>> [row.rule for row in jl.trace(lambda x, y: x + 1, 1.0, 2.0).lint()]
             ['unused-argument']
         """
-        return lint_table(_traced(self, "lint").capture, self._stages.graph("jaxpr"), max_constant_bytes)
+        stages = _traced(self, "lint")
+        graph = stages.graph("jaxpr")
+        return lint_table(stages.capture, graph, max_constant_bytes)._with_notes(_size_notes(graph))
 
     @without_full_collections()
     def fingerprint(self) -> str:
@@ -363,6 +369,13 @@ def _traced(program: object, job: str) -> Stages:
     if isinstance(program._stages, SavedStages):
         raise JaxloupeError(f"{job} reads the Jaxpr, and a saved module has none. Use `trace` on the function.")
     return program._stages
+
+
+def _size_notes(graph: Region) -> list[str]:
+    """Returns a note if the program has too many calls for each to be looked into."""
+    if cells_of(graph).is_complete:
+        return []
+    return ["The program is too large to look inside its deepest calls, so rows for what is in them are missing."]
 
 
 def assert_same_program(a: Program, b: Program) -> None:

@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+from typing import Any
 
+import jax
+
+from jaxloupe._compat import equations
 from jaxloupe.analysis.diff.edits import Change, EditKind, changes_between
 from jaxloupe.analysis.diff.flatten import terms_of
 from jaxloupe.analysis.diff.terms import Occurrence, Term, fingerprint_of
@@ -31,7 +35,28 @@ def edit_table(old: Stages, new: Stages) -> Table[Edit]:
     for change in changes_between(old.cached(terms_of), new.cached(terms_of)):
         capture = old.capture if change.kind == "removed" else new.capture
         rows.append(Edit(change.kind, change.term.op, line_at(capture, change.term.site), change.detail))
-    return Table(Edit, rows)
+    if rows:
+        return Table(Edit, rows)
+    return Table(Edit, rows, note="\n".join(_ignored_option_notes(old.capture, new.capture)))
+
+
+def _ignored_option_notes(old: Capture, new: Capture) -> list[str]:
+    """Returns a note for each way in which the outermost jits of two equal programs differ."""
+    notes = []
+    if _donated(old) != _donated(new):
+        notes.append("The two donate different arguments, which does not count as an edit.")
+    if _placements(old) != _placements(new):
+        notes.append("The outermost jits ask for different shardings or layouts, which does not count as an edit.")
+    return notes
+
+
+def _donated(capture: Capture) -> list[bool]:
+    return [argument.donated for argument in jax.tree.leaves(capture.traced.args_info)]
+
+
+def _placements(capture: Capture) -> list[Any]:
+    params = equations.outermost_params(capture.traced)
+    return [*equations.placements(params, "in"), *equations.placements(params, "out")]
 
 
 def origin_at(capture: Capture, site: Occurrence | None) -> Origin:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal
@@ -105,6 +106,29 @@ def missed_donations(cells: Cells, capture: Capture) -> Iterator[MissedDonation]
         bytes=_bytes(missed),
         option_value=_option_value(capture.fixed[0][1], subtrees, boundary),
     )
+
+
+def unchecked_donation_notes(cells: Cells, capture: Capture) -> list[str]:
+    """Returns a note if the traced function is not compiled itself, but calls jits that may miss a donation."""
+    if capture.jit_library is not None or _pmap_boundary(cells) is not None:
+        return []
+    names = []
+    for cell in cells.top:
+        if cell.node.op == "jit" and bytes_of(cell.node.types) >= MIN_BYTES and _has_users_code(cell):
+            names.append(cell.node.name)
+    if not names:
+        return []
+    listed = first_few(dict.fromkeys(names), _MAX_NAMED)
+    return [f"missed-donation did not check {listed}, which {capture.name} only calls. Trace the jit itself for that."]
+
+
+def _has_users_code(call: Cell) -> bool:
+    """Returns whether a call runs the user's code, unlike the jits inside `jax.numpy`."""
+    outer_frames = len(call.origin.frames)
+    for cell in itertools.chain.from_iterable(call.bodies):
+        if any(frame.is_user for frame in cell.origin.frames[outer_frames:]) or _has_users_code(cell):
+            return True
+    return False
 
 
 def _jit_boundary(cells: Cells, capture: Capture) -> _Boundary:

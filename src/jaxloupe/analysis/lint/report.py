@@ -12,7 +12,7 @@ from jaxloupe.analysis.lint.broadcasts import outer_broadcasts
 from jaxloupe.analysis.lint.callbacks import callbacks_in_loops
 from jaxloupe.analysis.lint.constants import large_constants
 from jaxloupe.analysis.lint.context import Surroundings
-from jaxloupe.analysis.lint.donation import missed_donations
+from jaxloupe.analysis.lint.donation import missed_donations, unchecked_donation_notes
 from jaxloupe.analysis.lint.flax_layers import layers_without_dtype
 from jaxloupe.analysis.lint.keys import reused_keys
 from jaxloupe.analysis.lint.loops import unrolled_loops
@@ -38,7 +38,8 @@ def lint_table(capture: Capture, graph: Region, max_constant_bytes: float) -> Ta
     if isinstance(max_constant_bytes, bool) or not isinstance(max_constant_bytes, numbers.Real):
         raise TypeError(f"max_constant_bytes must be a number of bytes, not {max_constant_bytes!r}.")
     mistakes = find_mistakes(capture, graph, max_constant_bytes)
-    return Table(Finding, [Finding(mistake.rule, mistake.line, mistake.message()) for mistake in mistakes])
+    rows = [Finding(mistake.rule, mistake.line, mistake.message()) for mistake in mistakes]
+    return Table(Finding, rows, note="\n".join(unchecked_donation_notes(cells_of(graph), capture)))
 
 
 def find_mistakes(capture: Capture, graph: Region, max_constant_bytes: float) -> list[Mistake]:

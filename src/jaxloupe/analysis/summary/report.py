@@ -92,6 +92,9 @@ def summarize(tree: CallTree, costs: Mapping[Cell, Cost], capture: Capture | Non
         notes.append(_NO_LAYERS if capture else _SAVED_MODULE)
     if tree.layers.has_computed_weights:
         notes.append(_COMPUTED)
+    quantized = _uncounted_integer_weights(tree)
+    if quantized:
+        notes.append(f"Integer arrays are not counted as parameters: {count_text(quantized)} elements of up to 8 bits.")
     if times:
         notes += times.notes
     return Summary(fold_tree(tree), notes)
@@ -114,6 +117,20 @@ def summary_table(
         figures = {name: layer.figures[name] for name in figure_names}
         rows.append(row_type(layer.name, layer.class_name, level, layer.repeats, layer.output, **figures))
     return Table(row_type, rows, note="\n".join(note_lines))
+
+
+def _uncounted_integer_weights(tree: CallTree) -> int:
+    """Returns the size of the arguments that look like quantized weights: matrices of narrow integers in a layer."""
+    counted = {parameter.argument for parameter in tree.layers.parameters}
+    size = 0
+    for cell in tree.cells.inputs:
+        if cell.node.argument is None or cell in counted:
+            continue
+        array, path = cell.node.types[0], cell.node.argument.anchor
+        is_quantized = array.dtype.startswith(("i", "u")) and array.bits <= 8 and array.rank >= 2
+        if is_quantized and any(tree.layers.layers_at(path[:length]) for length in range(1, len(path))):
+            size += array.size
+    return size
 
 
 def _add_flops(tree: CallTree, costs: Mapping[Cell, Cost]) -> None:
