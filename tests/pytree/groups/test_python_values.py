@@ -159,3 +159,29 @@ READERS = {
 def test_state_that_is_only_written_back_is_no_change(fun):
     nets = [Net(1), Net(2)]
     np.testing.assert_allclose(jl.tree_group(nets).map(fun), list(map(fun, nets)), rtol=1e-6)
+
+
+@pytest.mark.parametrize("count", [2, 1000])
+def test_floats_that_single_precision_cannot_tell_apart_warn(count):
+    members = [{"weight": 0.1, "t": 1e9 + i} for i in range(count)]
+    with pytest.warns(UserWarning, match=r"`\['t'\]` as float32, in which 1000000000.0 and 1000000001.0") as caught:
+        jl.tree_group(members)
+    assert [warning.filename for warning in caught] == [__file__]
+    with jax.enable_x64():
+        assert jl.tree_group(members).map(lambda member: member["t"] - 1e9).tolist() == list(range(count))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "floats",
+    [
+        [0.1, 0.1],
+        [0.1 + 0.2, 0.3],
+        [0.0, -0.0, np.nan, np.inf, -np.inf],
+        np.random.default_rng(0).uniform(1, 2, 10_000),
+    ],
+    ids=["equal", "noise", "special", "many"],
+)
+def test_ordinary_floats_do_not_warn(floats):
+    (stack,) = jl.tree_group(list(map(float, floats))).stacks
+    np.testing.assert_array_equal(stack, np.float32(floats))

@@ -1,4 +1,4 @@
-"""`tree_group`."""
+"""Defines `tree_group`, which finds the members' ties, sorts the members into kinds and stacks each kind."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from jaxloupe.pytree.fixed import fixed
 from jaxloupe.pytree.groups.groups import Groups
 from jaxloupe.pytree.groups.kinds import Grouping, Kind
 from jaxloupe.pytree.groups.picking import Ties
+from jaxloupe.pytree.groups.rounding import rounding_message
 from jaxloupe.pytree.groups.sorter import Sorter, flatten_members
 from jaxloupe.pytree.groups.untied import untied_message
 from jaxloupe.pytree.members import member_list
@@ -53,6 +54,7 @@ def tree_group(
     Warns:
         UntiedWarning: No member holds one of the parameters, a kind of member holds none or hides one, or two
             members hold an NNX Variable that is not shared.
+        UserWarning: The Python floats of one field, such as timestamps, differ by less than float32 can hold.
 
     Raises:
         ValueError: Two parameters hold one array.
@@ -77,6 +79,9 @@ def tree_group(
     stacks, kinds = [], []
     for positions in sorter.sort_into_kinds(members, member_forms):
         stack, lengths = sorter.stack_kind(members, positions, "tree_group")
+        message = rounding_message([members[i] for i in positions])
+        if message:
+            warnings.warn(message, stacklevel=2)
         slots = np.array([ties.slots[i] for i in positions], np.int32)
         ignored_values = [ties.skeletons[i].ignored_values for i in positions]
         stacks.append(stack)
