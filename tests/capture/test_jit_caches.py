@@ -12,6 +12,7 @@ from flax import nnx
 from jax.experimental import checkify
 
 import jaxloupe as jl
+from jaxloupe.capture import jit_caches
 
 X = jnp.ones(3)
 JITS = [jax.jit, eqx.filter_jit, nnx.jit]
@@ -110,3 +111,55 @@ def test_no_warning_for_a_training_step(options):
     scale = 2.0
     with pytest.warns(UserWarning, match="earlier trace of step"):
         jl.trace(step, model, optimizer, X[None])
+
+
+CONTROL_FLOW = {
+    "checkpoint": jax.checkpoint,
+    "grad of checkpoint": lambda body: jax.grad(jax.checkpoint(body)),
+    "fori_loop": lambda body: lambda x: jax.lax.fori_loop(0, 2, body, x),
+    "while_loop": lambda body: lambda x: jax.lax.while_loop(lambda x: x < 9, body, x),
+    "cond": lambda body: lambda x: jax.lax.cond(x > 0, body, jnp.sin, x),
+    "switch": lambda body: lambda x: jax.lax.switch(x.astype(int), [jnp.sin, body], x),
+}
+
+
+@pytest.mark.parametrize("kind", CONTROL_FLOW)
+def test_a_body_that_outlives_a_trace_is_shown_with_todays_values(kind):
+    scale = 3.0
+    fun = CONTROL_FLOW[kind](lambda *args: args[-1] * scale)
+    assert "3.0" in jl.trace(fun, 1.0).text()
+    scale = 5.0
+    assert "5.0" in jl.trace(fun, 1.0).text()
+
+
+def test_only_a_scan_body_that_outlives_a_trace_costs_a_new_context():
+    def body(x, _):
+        return x * 2, None
+
+    for fun, new_contexts in [
+        (lambda x: jax.lax.scan(lambda x, _: body(x, _), x, length=2), 0),
+        (lambda x: jax.lax.scan(body, x, length=2), 1),
+    ]:
+        program = jl.trace(fun, X)
+        generation = jit_caches._generation
+        assert jl.trace(fun, X).text() == program.text()
+        assert jit_caches._generation == generation + new_contexts
+
+
+@pytest.mark.parametrize(
+    "change", [{"scale": 2}, {"wrap": lambda callback: lambda x: callback(x) + 1}], ids=["value", "code"]
+)
+@pytest.mark.parametrize("call", [lambda f, x: jax.pure_callback(f, x, x), jax.debug.callback], ids=["pure", "debug"])
+def test_another_callback_warns(call, change):
+    settings = {"scale": 1, "wrap": lambda callback: callback}
+
+    @jax.jit
+    def step(x):
+        scale, made_anew = settings["scale"], object()
+        return call(settings["wrap"](lambda x: made_anew and x * scale), x)
+
+    step(X)
+    jl.trace(step, X)
+    settings.update(change)
+    with pytest.warns(UserWarning, match="earlier trace of step"):
+        jl.trace(step, X)

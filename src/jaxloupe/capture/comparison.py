@@ -1,10 +1,12 @@
-"""Whether two traces of one function compute the same. Where that cannot be told, they count as the same."""
+"""Tells whether two traces of one function compute the same. Where that cannot be told, they count as the same."""
 
 from __future__ import annotations
 
 import contextlib
 import enum
-from collections.abc import Callable, Hashable
+import inspect
+import itertools
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import jax
@@ -12,7 +14,12 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
 from jaxloupe._compat import arrays, jaxprs, jits
+from jaxloupe.call.frames import may_be_users
+from jaxloupe.call.reach import ATOMS, Part, data_and_code_parts, reachable
 from jaxloupe.core import traits
+from jaxloupe.core.functions import closure_of, defaults_of
+
+_MAX_OBJECTS_AROUND_CALLBACK = 100
 
 
 def differ(ours: jaxprs.AnyJaxpr, cached: jaxprs.AnyJaxpr, *, is_wrapped: bool) -> bool:
@@ -40,7 +47,31 @@ def _hash_of_contents(array: Any) -> Hashable:
     return None
 
 
+def _callback_key(callback: Any) -> Hashable:
+    """Returns the code of the user's functions inside JAX's wrapper, and the numbers and strings that they hold.
+
+    Globals are left out, since a callback reads them when it runs. So are other objects, which a trace may make anew.
+    """
+
+    def is_users_function(value: Any) -> bool:
+        return inspect.isfunction(value) and may_be_users(value.__code__.co_filename)
+
+    def parts_of_wrapper(part: Part) -> Iterable[Part]:
+        return () if is_users_function(part.value) else data_and_code_parts(part)
+
+    key = []
+    parts = reachable([Part((), callback)], parts_of_wrapper)
+    for _, value in itertools.islice(parts, _MAX_OBJECTS_AROUND_CALLBACK):
+        if is_users_function(value):
+            variables = closure_of(value) | defaults_of(value)
+            plain_values = [repr(variable) for variable in variables.values() if type(variable) in ATOMS]
+            key.append((value.__code__, *plain_values))
+    return tuple(key)
+
+
 class _JaxprHasher:
+    """Hashes each value of a Jaxpr by the operations and constants that make it. `array_key` identifies an array."""
+
     def __init__(self, array_key: Callable[[Any], Hashable]) -> None:
         self._array_key = array_key
         self._body_hashes: dict[int, Hashable] = {}
@@ -56,7 +87,8 @@ class _JaxprHasher:
             error_code = jits.error_code_position(eqn)
             operands = [operand for position, operand in enumerate(operands) if position != error_code]
             params = frozenset((key, self._parameter_key(value)) for key, value in eqn.params.items() if key != "name")
-            operation = hash((eqn.primitive.name, params, *operands))
+            callback = _callback_key(eqn.params["callback"]) if "callback" in eqn.params else None
+            operation = hash((eqn.primitive.name, params, callback, *operands))
             if eqn.effects:
                 effects.append(operation)
             return [hash((operation, i)) for i in range(len(eqn.outvars))]
@@ -86,4 +118,4 @@ class _JaxprHasher:
         if isinstance(value, tuple | list):
             return tuple(map(self._parameter_key, value))
         is_data = isinstance(value, int | float | str | enum.Enum | np.dtype | np.generic | jax.sharding.NamedSharding)
-        return repr(value) if is_data else None  # Each trace makes its own callbacks and derivative rules.
+        return repr(value) if is_data else None  # Each trace makes its own functions, such as derivative rules.

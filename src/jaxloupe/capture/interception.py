@@ -20,7 +20,7 @@ from jaxloupe._compat import jaxprs, stacks
 from jaxloupe._compat.jits import jit_settings
 from jaxloupe.call.frames import may_be_users
 from jaxloupe.call.resolving import Call
-from jaxloupe.capture.jit_caches import tracing_context
+from jaxloupe.capture.jit_caches import note_control_flow, tracing_context
 from jaxloupe.capture.patches import Patch, Patches
 from jaxloupe.capture.recorder import CallTag, ModuleTag, Recorder, current_recorder, recorded_by
 from jaxloupe.core.order import post_order
@@ -30,12 +30,10 @@ from jaxloupe.pytree.groups.marks import members_shown_to
 
 T = TypeVar("T")
 
+_CONTROL_FLOW_PRIMITIVES = (primitives.remat_p, primitives.scan_p, primitives.while_p, primitives.cond_p)
 _CALLING_PRIMITIVES = (
     primitives.jit_p,
-    primitives.remat_p,
-    primitives.scan_p,
-    primitives.while_p,
-    primitives.cond_p,
+    *_CONTROL_FLOW_PRIMITIVES,
     primitives.custom_jvp_call_p,
     primitives.custom_vjp_call_p,
 )
@@ -134,6 +132,8 @@ def _tagging_bind(primitive: Primitive) -> Callable[..., Any]:
         recorder = current_recorder()
         if recorder is not None and name == "jit":
             recorder.caches.check_inner(params["jaxpr"])
+        elif recorder is not None and primitive in _CONTROL_FLOW_PRIMITIVES:
+            note_control_flow(body.jaxpr for body in jaxprs.sub_jaxprs(name, params, len(operands)))
         if recorder is None or jaxprs.is_inlined_while_tracing(params) or _is_tagged_already(name):
             return bind(*operands, **params)
         tag = recorder.call_tag(name, operands, params)

@@ -1,4 +1,4 @@
-"""Keeping what is shown true to what would run.
+"""Keeps JAX's caches of traces from making the program shown differ from the one that would run.
 
 JAX runs the trace that it has cached, whatever has happened to the function's globals since. We trace under a cache
 context of our own, so a trace of the user's may differ from ours, and one of ours from what a first call would do.
@@ -6,10 +6,11 @@ context of our own, so a trace of the user's may differ from ours, and one of ou
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -22,7 +23,9 @@ from jaxloupe.core.functions import frames_from
 from jaxloupe.frameworks import hijax
 
 _cached_by_us_alone = weakref.WeakSet[Callable[..., Any]]()
+"""The user's functions of which only we may have cached a trace. While one lives, our cache can go stale."""
 _generation = 0
+"""The number of our present cache context. Raising it leaves behind all that we have cached."""
 
 
 def tracing_context(job: str) -> AbstractContextManager[Any]:
@@ -37,8 +40,19 @@ def tracing_context(job: str) -> AbstractContextManager[Any]:
     return cache_context(f"{job} {_generation}")
 
 
+def note_control_flow(bodies: Iterable[jaxprs.AnyJaxpr]) -> None:
+    """Notes the functions of the loop, branch or `checkpoint` that is being bound, since JAX caches their traces too.
+
+    The functions are held weakly, as JAX holds them, so one that is made anew for each call costs no new context.
+    """
+    if any(map(_is_of_users_function, bodies)):
+        for fun in jits.running_body_functions():
+            with contextlib.suppress(TypeError):  # JAX cannot cache what has no hash or no weak reference either.
+                _cached_by_us_alone.add(fun)
+
+
 class CacheCheck:
-    """The jitted functions of one trace that would not run as they are shown."""
+    """Collects the jitted functions of one trace that would not run as they are shown."""
 
     def __init__(self) -> None:
         self._seen: dict[int, jaxprs.AnyJaxpr] = {}
@@ -84,7 +98,7 @@ def _differ(ours: jaxprs.AnyJaxpr, cached: jaxprs.AnyJaxpr, *, is_wrapped: bool)
 
 
 def _is_of_users_function(body: jaxprs.AnyJaxpr) -> bool:
-    """Judges by the outermost frame inside the wrappers of Equinox and Flax."""
+    """Tells whether a body was traced from the user's code, by its outermost frame outside Equinox and Flax."""
     for eqn in jaxprs.opened(body).eqns:
         for code, _ in stacks.code_positions(stacks.source_of(eqn)[0]):
             file = code.co_filename
