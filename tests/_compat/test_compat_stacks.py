@@ -136,4 +136,4 @@ def test_the_vmaps_around_an_equation_are_counted():
 
 
 def test_jax_has_a_function_that_runs_the_users_with_tracers():
-    assert any(hasattr(stacks.partial_eval, name) for name in stacks.TRACERS)
+    assert any(hasattr(stacks.partial_eval, name) for name in stacks.TRACING_FUNCTIONS)

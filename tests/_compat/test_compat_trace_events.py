@@ -4,7 +4,7 @@ import jax
 import pytest
 
 from jaxloupe._compat import trace_events
-from jaxloupe._compat.stacks import TRACERS
+from jaxloupe._compat.stacks import TRACING_FUNCTIONS
 from jaxloupe._compat.trace_events import Listener, Phase, Work
 
 
@@ -17,7 +17,7 @@ def test_only_real_work_is_heard():
 
     def hear(work: Work):
         assert work.start <= work.end
-        assert (work.frame.f_code.co_name in TRACERS) == (work.phase is Phase.TRACE)
+        assert (work.frame.f_code.co_name in TRACING_FUNCTIONS) == (work.phase is Phase.TRACE)
         assert __file__ in [frame.f_code.co_filename for frame in trace_events.callers(work)]
         heard.append((work.phase, work.traced, trace_events.is_nested(work), work.error))
 

@@ -1,4 +1,6 @@
-"""The call for which JAX is tracing or compiling, read from its frames, and the earlier ones in its caches.
+"""Reads from JAX's frames the call that it is tracing or compiling, and from its caches the earlier calls.
+
+"Work" is one run of a phase, such as tracing or compiling, as `trace_events.py` reports it.
 
 JAX's frames are found by the names of its functions. Finding none is normal for much of its work, so a renamed function
 would go unnoticed. `check_frame_names` tells the two apart.
@@ -20,7 +22,7 @@ import jax
 
 from jaxloupe._compat import stacks
 from jaxloupe._compat.private import guarded, private_module
-from jaxloupe._compat.stacks import TRACERS
+from jaxloupe._compat.stacks import TRACING_FUNCTIONS
 from jaxloupe._compat.trace_events import Phase, Work, callers
 from jaxloupe.core.functions import closure_of, frames_from
 from jaxloupe.errors import UnsupportedVersionError
@@ -163,7 +165,7 @@ def _is_jax_frame(frame: FrameType) -> bool:
 def _frames_of_jax(work: Work) -> Iterator[FrameType]:
     """Yields the frames around some work, outwards, up to whatever called into JAX."""
     for frame in callers(work):
-        if frame.f_code.co_name in TRACERS or not _is_jax_frame(frame):
+        if frame.f_code.co_name in TRACING_FUNCTIONS or not _is_jax_frame(frame):
             return
         yield frame
 
@@ -210,8 +212,9 @@ def cache_miss(work: Work) -> CacheMiss | None:
 def source_of(work: Work) -> FunctionSource:
     """Returns the function that some work stems from."""
     if work.phase is Phase.TRACE:
-        info = work.debug_info
-    elif variables := _locals_of(work, _RUNS_A_JAXPR, _LOWERS_A_JAXPR):
+        return _function_source(getattr(work.debug_info, "func_src_info", ""))
+    variables = _locals_of(work, _RUNS_A_JAXPR, _LOWERS_A_JAXPR)
+    if variables:
         info = _debug_info(variables["jaxpr"])
     else:
         variables = _locals_of(work, _COMPILES_A_MODULE) or {}
@@ -251,9 +254,9 @@ def is_primitive(fun: object) -> bool:
 
 
 @guarded
-def parameters(primitive: Any) -> dict[str, Any]:
-    """Returns the parameters that such a function binds, without the Jaxprs of a loop or a branch."""
-    params = inspect.getclosurevars(primitive).nonlocals["params"]
+def parameters(fun: Any) -> dict[str, Any]:
+    """Returns the parameters that a function which `is_primitive` binds, without the Jaxprs of a loop or a branch."""
+    params = inspect.getclosurevars(fun).nonlocals["params"]
     return {name: value for name, value in params.items() if "jaxpr" not in name and name != "branches"}
 
 

@@ -136,7 +136,7 @@ class JitCall(NamedTuple):
 def running_jit_call() -> JitCall | None:
     """Returns the call of a jitted function whose `jit` is being bound, or None if a transformation binds it."""
     frame = sys._getframe()
-    while frame.f_back and frame.f_globals["__name__"].startswith("jaxloupe."):
+    while frame.f_back and _module_of(frame).startswith("jaxloupe."):
         frame = frame.f_back
     caller = frame.f_back  # `frame` is JAX's helper that binds the primitive.
     try:
@@ -178,7 +178,7 @@ def cached_trace(trace: Callable[[], Any]) -> Any:
     try:
         with cache_context(None), jax.no_tracing(True):
             return trace()
-    except Exception:  # It has none, or would refuse arguments that we take.
+    except Exception:  # JAX has no such trace, or the jit refuses arguments that we accept.
         return None
 
 

@@ -80,6 +80,7 @@ class PmapVariant(NamedTuple):
 
 
 def _one_or_all(axes: list[int | None]) -> Any:
+    """Returns the one axis that all of an argument's arrays have, or else a tuple of each one's."""
     if len(set(axes)) > 1:
         return tuple(axes)
     return axes[0] if axes else None
@@ -122,6 +123,7 @@ def pmap_variant(jitted_fun: Any) -> PmapVariant | None:
     if "fixed_args" in variables:  # JAX 0.12.2 and later.
         dynamic_positions, fixed = variables["dyn_argnums"] or (), variables["fixed_args"]
     else:
+        # `fun` is a `WrappedFun`. Its first transformation, if it has one, puts the static arguments back.
         dynamic_positions, fixed = fun.transforms[0][1] if fun.transforms else ((), ())
         fun = fun.f
     static_positions = (position for position in itertools.count() if position not in dynamic_positions)

@@ -32,8 +32,8 @@ shard_map = private_module("jax._src.shard_map")
 source_info_util = private_module("jax._src.source_info_util")
 
 Traceback = Any
-TRACERS = ("trace_to_jaxpr", "trace_to_jaxpr_dynamic", "trace_to_jaxpr_nocache")
-"""The functions of JAX that run the user's with tracers."""
+TRACING_FUNCTIONS = ("trace_to_jaxpr", "trace_to_jaxpr_dynamic", "trace_to_jaxpr_nocache")
+"""The names of JAX's functions that call a function of the user's with tracers."""
 
 # Without it a traceback runs on past the start of the body that is being traced.
 _HAS_TRACEBACK_SCOPE = jax.__version_info__ >= (0, 9, 1)
@@ -115,7 +115,7 @@ def codes_in(tracebacks: Iterable[Traceback | None]) -> Iterable[types.CodeType]
 
 def starts_a_body(code: types.CodeType) -> bool:
     """Returns whether this is the code by which JAX starts to trace a function."""
-    return code.co_name in TRACERS and code.co_filename.endswith("partial_eval.py")
+    return code.co_name in TRACING_FUNCTIONS and code.co_filename.endswith("partial_eval.py")
 
 
 # For the id of each live code object: the offset at which each run of its bytecode starts, and that run's line.
@@ -201,12 +201,14 @@ def with_body_watched(params: dict[str, Any], see: Callable[[tuple[Any, ...]], N
 
 def original_of(value: object) -> object:
     """Returns what `primal_of` does, but also looks through operations that only move, cast or slice an array."""
-    while (inner := _unwrapped_once(value)) is not value:
+    while True:
+        inner = _unwrapped_once(value)
+        if inner is value:
+            return value
         # Only the tracer that stands for a Jaxpr variable knows the equation that made it.
         eqn: Any = None if isinstance(inner, jax.core.Tracer) else getattr(value, "parent", None)
         only_rearranges = eqn is not None and eqn.primitive.name in _REARRANGING and len(eqn.outvars) == 1
         value = eqn.in_tracers[0] if only_rearranges else inner
-    return value
 
 
 def _unwrapped_once(value: object) -> object:
@@ -223,6 +225,8 @@ def _unwrapped_once(value: object) -> object:
 
 def primal_of(value: object) -> object:
     """Looks through `grad` and `vmap`, and returns the Jaxpr variable or concrete array that a tracer stands for."""
-    while (inner := _unwrapped_once(value)) is not value:
+    while True:
+        inner = _unwrapped_once(value)
+        if inner is value:
+            return value
         value = inner
-    return value

@@ -20,7 +20,7 @@ import jax
 from jax.extend.linear_util import WrappedFun
 
 from jaxloupe._compat.private import private_module
-from jaxloupe._compat.stacks import TRACERS
+from jaxloupe._compat.stacks import TRACING_FUNCTIONS
 from jaxloupe.core.functions import frames_from
 
 # The hook must go in the private module, since that is where JAX looks the name up.
@@ -119,7 +119,7 @@ class _TraceHook:
 
     def __call__(self) -> Any:
         frame = sys._getframe(1)
-        if frame.f_code.co_name not in TRACERS:
+        if frame.f_code.co_name not in TRACING_FUNCTIONS:
             return self.original()
         # `f_locals` may keep a copy. Taken later, it would hold tracers, which JAX would report as leaked.
         local_variables = frame.f_locals
@@ -153,5 +153,5 @@ def callers(work: Work) -> Iterator[FrameType]:
 
 def is_nested(work: Work) -> bool:
     """Returns whether the work is part of another trace or lowering."""
-    names = *TRACERS, "_cached_lowering_to_hlo"
+    names = *TRACING_FUNCTIONS, "_cached_lowering_to_hlo"
     return any(frame.f_code.co_name in names for frame in callers(work))

@@ -1,4 +1,4 @@
-"""`AutoGrad`."""
+"""Defines `AutoGrad`, which takes gradients in the same way for JAX, PyTorch and TensorFlow."""
 
 from __future__ import annotations
 
@@ -41,7 +41,10 @@ class AutoGrad:
         self._compiled: dict[tuple[Framework, bool], Callable[..., Any]] = {}
 
     def set_function(self, function: Callable[..., Any]) -> None:
-        """Sets the function, which is called as `function(variable, **kwargs)`. Those returned earlier follow it."""
+        """Sets the function, which is called as `function(variable, **kwargs)`.
+
+        The functions that `get_gradient_jit_fn` and `get_gradient_and_value_jit_fn` returned earlier use it too.
+        """
         if not callable(function):
             raise TypeError(f"set_function takes a function, not {function!r}.")
         self._function, self._compiled = function, {}
@@ -66,6 +69,7 @@ class AutoGrad:
 
     @outside_torch_compile
     def _evaluate(self, has_aux: bool, is_compiled: bool, /, variable: PyTree, **kwargs: Any) -> tuple[PyTree, Any]:
+        """Returns `(gradient, value)`. The flags are positional, so that the user's keywords cannot clash with them."""
         function, compiled = self._function, self._compiled
         if function is None:
             raise ValueError("AutoGrad has no function yet. Call set_function first.")

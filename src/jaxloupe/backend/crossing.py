@@ -43,8 +43,9 @@ def _for_caller(caller: Framework, results: Any, x: Any) -> Any:
     """Converts the results to the caller's framework, on the device of its input `x`."""
     if caller is NUMPY and any(map(JAX.is_traced, jax.tree.leaves(results))):
         return results  # NumPy data that a jitted function closes over.
-    style = next(filter(caller.owns, jax.tree.leaves(x)), None)
-    return like(jax.tree.map(lambda leaf: np.asarray(leaf) if type(leaf) is float else leaf, results), caller, style)
+    first_input = next(filter(caller.owns, jax.tree.leaves(x)), None)
+    arrays = jax.tree.map(lambda leaf: np.asarray(leaf) if type(leaf) is float else leaf, results)
+    return like(arrays, caller, first_input)
 
 
 def _call(caller: Framework, callee: Implementation, fun: Callable[[Any], Any], linearize: Linearize, x: Any) -> Any:
@@ -53,7 +54,7 @@ def _call(caller: Framework, callee: Implementation, fun: Callable[[Any], Any], 
         return _for_caller(caller, fun(converted(x, callee.framework)), x)
     floats, remainder = take(x, is_inexact)
     inputs = converted(floats, caller)
-    result_remainders: list[Remainder] = []
+    result_remainders: list[Remainder] = []  # `forward` can return only floating arrays, and leaves the rest here.
 
     def forward(inputs: list[Any]) -> tuple[list[Any], Pullback]:
         value, pullback = linearize(converted(remainder.around(inputs), callee.framework))
@@ -63,7 +64,7 @@ def _call(caller: Framework, callee: Implementation, fun: Callable[[Any], Any], 
         def backward(cotangents: list[Any]) -> list[Any]:
             gradients = pullback(converted(cotangents, callee.framework, warn=False))
             pairs = zip(gradients, inputs, strict=True)
-            return [caller.cast(like(gradient, caller, x), caller.dtype_of(x)) for gradient, x in pairs]
+            return [caller.cast(like(gradient, caller, array), caller.dtype_of(array)) for gradient, array in pairs]
 
         return results, backward
 
@@ -91,6 +92,7 @@ def _linearize_with_autodiff(callee: Implementation, x: Any) -> tuple[Any, Pullb
 
     def flat(inputs: list[Any]) -> tuple[list[Any], Any]:
         results, result_remainder = take(with_named_tuples(callee.value(remainder.around(inputs))), is_inexact)
+        # The other leaves may be tracers, so they must leave as auxiliary outputs and not through this list.
         result_remainders.append(result_remainder._replace(others=()))
         return results, result_remainder.others
 

@@ -1,4 +1,8 @@
-"""Whether memory can be written to, asked without the crash that trying would cause."""
+"""Finds out whether memory can be written to, without the crash that trying would cause.
+
+One byte goes through a pipe and is read back to its own address. If the page is read-only, the system call fails with
+an error, where a direct write would end the process.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +13,7 @@ from io import FileIO
 
 _Byte = ctypes.c_char * 1
 
-# Opening a pipe takes as long as a whole conversion. One is out of here while in use, and returns only if empty.
+# Opening a pipe takes as long as a whole conversion. A pipe in use is taken out, and put back once empty.
 _idle_pipes = collections.defaultdict[int, list[tuple[FileIO, FileIO]]](list)
 """They are kept by process id, since a fork shares them."""
 
@@ -20,8 +24,8 @@ def is_write_protected(address: int) -> bool:
     try:
         reader, writer = idle.pop()
     except IndexError:
-        outlet, inlet = os.pipe()
-        reader, writer = FileIO(outlet, "r", closefd=False), FileIO(inlet, "w", closefd=False)
+        read_end, write_end = os.pipe()
+        reader, writer = FileIO(read_end, "r", closefd=False), FileIO(write_end, "w", closefd=False)
     try:
         writer.write(byte)
         reader.readinto(byte)

@@ -1,4 +1,8 @@
-"""What the user's code reads by name: globals, attributes of modules and other objects, keywords, the environment."""
+"""What the user's code reads by name: globals, attributes of modules and other objects, keywords, the environment.
+
+A callback may hold a module in one function and read `config.rate` in another. So each function, call and module that
+is met adds a `Names`, and those of the whole callback are matched with each other at the end.
+"""
 
 from __future__ import annotations
 
@@ -51,15 +55,16 @@ def names_of(code: types.CodeType) -> Names:
 
 
 def _has_operation(code: types.CodeType, operation: str) -> bool:
-    return dis.opmap[operation] in code.co_code[::2]
+    return dis.opmap[operation] in code.co_code[::2]  # An instruction is two bytes: the opcode and its argument.
 
 
 def keyword_places(all_names: list[Names]) -> list[tuple[tuple[int, str], ...]]:
     """Returns each function's parameters that another may pass by keyword. The names of the rest do not matter."""
-    passers = Counter(keyword for names in all_names for keyword in names.keywords)
+    use_counts = Counter(keyword for names in all_names for keyword in names.keywords)
 
     def is_passed_by_another(parameter: str, names: Names) -> bool:
-        return any(passers[keyword] > int(keyword in names.keywords) for keyword in (parameter, _ANY_KEYWORD))
+        # The function's own use of a keyword does not count.
+        return any(use_counts[keyword] > int(keyword in names.keywords) for keyword in (parameter, _ANY_KEYWORD))
 
     places = []
     for names in all_names:
@@ -69,8 +74,11 @@ def keyword_places(all_names: list[Names]) -> list[tuple[tuple[int, str], ...]]:
     return places
 
 
-def passed_on(all_names: Sequence[Names], taken: set[tuple[str, str]]) -> list[Any]:
-    """Returns the attributes of what one function holds and another may read, and adds their names to `taken`."""
+def take_unread_attributes(all_names: Sequence[Names], taken: set[tuple[str, str]]) -> list[Any]:
+    """Returns the attributes that some code names after a dot, in any namespace that has them.
+
+    `taken` holds the `(namespace, attribute)` pairs that have been read already, and gains these.
+    """
     namespaces = {names.space.name: names.space.values for names in all_names if names.space}
     if not namespaces:
         return []
@@ -93,7 +101,7 @@ def passed_on(all_names: Sequence[Names], taken: set[tuple[str, str]]) -> list[A
 def reads_of(
     fun: types.FunctionType, is_users: Callable[[str], bool], all_names: list[Names]
 ) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-    """Returns what it closes over, and what it reads of globals, modules and the environment.
+    """Returns what a function closes over, and what it reads of globals, modules and the environment.
 
     The attributes that it takes from modules are noted in `all_names`.
     """
@@ -110,21 +118,21 @@ def reads_of(
         reads += taken
     passed_whole = set(_passed_whole(code)) if modules else set()
 
-    def without_spent_module(name: str, value: Any) -> Any:
-        """A module that the function keeps to itself has nothing more to give, so an empty one stands for it."""
-        is_spent = is_users_module(value, is_users) and name not in passed_whole
-        return types.ModuleType(value.__name__) if is_spent else value
+    def emptied_if_module(name: str, value: Any) -> Any:
+        """Returns an empty module for one that is not passed on, since its attributes are in `reads` already."""
+        is_fully_read = is_users_module(value, is_users) and name not in passed_whole
+        return types.ModuleType(value.__name__) if is_fully_read else value
 
     fields: list[dataclasses.Field[Any]] = []
     for value in direct:
         if isinstance(value, type) and is_users_class(value, is_users) and dataclasses.is_dataclass(value):
             fields += dataclasses.fields(value)
-    closed_over = tuple(itertools.starmap(without_spent_module, closure))
-    return closed_over, (*itertools.starmap(without_spent_module, reads), *factories(fields), *_environment_in(names))
+    closed_over = tuple(itertools.starmap(emptied_if_module, closure))
+    return closed_over, (*itertools.starmap(emptied_if_module, reads), *factories(fields), *_environment_in(names))
 
 
 def factories(holders: Iterable[Any]) -> list[Any]:
-    """Returns the default factories of dataclass fields and defaultdicts, other than `list`, a lock and their kin."""
+    """Returns the default factories of dataclass fields and defaultdicts, except built-in ones such as `list`."""
     python_callables = (types.FunctionType, types.MethodType, functools.partial)
     return [holder.default_factory for holder in holders if isinstance(holder.default_factory, python_callables)]
 

@@ -31,7 +31,15 @@ from jaxloupe._compat import equations
 from jaxloupe._compat.jaxprs import AnyJaxpr
 from jaxloupe._compat.jits import jit_settings
 from jaxloupe.call.frames import is_users, is_users_class, is_users_module
-from jaxloupe.capture.code_reads import Names, Namespace, factories, keyword_places, names_of, passed_on, reads_of
+from jaxloupe.capture.code_reads import (
+    Names,
+    Namespace,
+    factories,
+    keyword_places,
+    names_of,
+    reads_of,
+    take_unread_attributes,
+)
 from jaxloupe.capture.constants import array_digest
 from jaxloupe.frameworks import equinox
 
@@ -118,7 +126,10 @@ class ObjectTexts:
         text = self.of(value)
         attributes_read: set[tuple[str, str]] = set()
         partly_seen = []
-        while attributes := passed_on(self._names, attributes_read):  # Each may bring code that reads more.
+        while True:  # An attribute may bring code that reads further attributes.
+            attributes = take_unread_attributes(self._names, attributes_read)
+            if not attributes:
+                break
             for attribute in attributes:
                 attribute_text = self.of(attribute)
                 if not has_unseen(attribute_text):
@@ -216,7 +227,7 @@ class ObjectTexts:
         return is_users_class(cls, self._is_users)
 
     def _subclass_text(self, value: Any, attributes: dict[str, Any]) -> str:
-        """Returns the text of the methods that Python calls unnamed. Other members count where code names them."""
+        """Returns the text of implicit methods, such as `__call__`. Other members count only where code names them."""
         methods: dict[str, Any] = {}
         for base in reversed(type(value).__mro__):
             if self._is_users_class(base):

@@ -1,4 +1,7 @@
-"""What a Jaxpr only points at, read before it can change: callbacks, the user's derivative rules, and Refs."""
+"""Reads what a Jaxpr only points at, before it can change: callbacks, the user's derivative rules, and Refs.
+
+`diff` and pins compare programs long after they were traced, and must see these as they were then.
+"""
 
 from __future__ import annotations
 
@@ -85,7 +88,7 @@ class _CodeReader:
                 self._code.weak_readings.append(reading._replace(value=weakref.ref(reading.value)))
         return self._code
 
-    def read(self, jaxpr: jaxprs.AnyJaxpr, derivatives: int) -> None:
+    def read(self, jaxpr: jaxprs.AnyJaxpr, orders_left: int) -> None:
         users_rules: dict[int, RuleClosure] = {}
         for body in jaxprs.nested(jaxpr):
             for constant in body.constants:
@@ -93,12 +96,12 @@ class _CodeReader:
                     self._code.constants[id(constant)] = self._texts.of(constant)
             for eqn in body.jaxpr.eqns:
                 if eqn.primitive.name in traits.CUSTOM_DERIVATIVES:
-                    if derivatives:
+                    if orders_left:
                         self._note_rule(eqn, users_rules)
                 elif eqn.primitive.name not in traits.ONLY_NUMBERS:
                     self._read_parameters(eqn)
         if users_rules:  # Last, since running a rule may change what a callback reads.
-            self._read_rules(jaxprs.opened(jaxpr), users_rules, derivatives, visited=set())
+            self._read_rules(jaxprs.opened(jaxpr), users_rules, orders_left, visited=set())
 
     def _note_rule(self, eqn: JaxprEqn, users_rules: dict[int, RuleClosure]) -> None:
         """Adds a rule of the user's to `users_rules`. Of a library's rule it reads only the user's arguments."""
@@ -116,7 +119,7 @@ class _CodeReader:
                 if text is not None:
                     self._code.parameters[id(value)] = text
 
-    def _read_rules(self, jaxpr: Any, users_rules: dict[int, RuleClosure], derivatives: int, visited: set[int]) -> None:
+    def _read_rules(self, jaxpr: Any, users_rules: dict[int, RuleClosure], orders_left: int, visited: set[int]) -> None:
         """Traces each outermost rule that is the user's, or that has one of the user's inside its function."""
         visited.add(id(jaxpr))
         for eqn in jaxpr.eqns:
@@ -124,37 +127,37 @@ class _CodeReader:
             if eqn.primitive.name not in traits.CUSTOM_DERIVATIVES:
                 for body in bodies:
                     if id(body.jaxpr) not in visited:
-                        self._read_rules(body.jaxpr, users_rules, derivatives, visited)
+                        self._read_rules(body.jaxpr, users_rules, orders_left, visited)
                 continue
             covered = [eqn, *jaxprs.equations_in(*(body.jaxpr for body in bodies))]
             users_closures = [users_rules[id(equation)] for equation in covered if id(equation) in users_rules]
             if users_closures:
                 closure = users_rules.get(id(eqn)) or RuleClosure(eqn)
-                self._code.rules[id(eqn), derivatives] = self._trace_rules(eqn, closure, users_closures, derivatives)
+                self._code.rules[id(eqn), orders_left] = self._trace_rules(eqn, closure, users_closures, orders_left)
 
     def _trace_rules(
-        self, eqn: JaxprEqn, closure: RuleClosure, users_closures: list[RuleClosure], derivatives: int
+        self, eqn: JaxprEqn, closure: RuleClosure, users_closures: list[RuleClosure], orders_left: int
     ) -> Rules:
         def clear_caches() -> None:
             for cached in (closure, *users_closures):
                 cached.clear_caches()
 
-        key = closure.cache_key, derivatives
+        key = closure.cache_key, orders_left
         if key not in self._rule_cache:
             clear_caches()  # JAX may have served this equation from a cache, with a rule that read older values.
             rules = rules_of(eqn, self._context, closure.tests_for_zeros)
             clear_caches()  # The user's next gradient must not get our trace.
-            self._rule_cache[key] = closure, [self._read_traced_rule(rule, derivatives - 1) for rule in rules]
+            self._rule_cache[key] = closure, [self._read_traced_rule(rule, orders_left - 1) for rule in rules]
         return self._rule_cache[key][1]
 
-    def _read_traced_rule(self, rule: Rule, derivatives: int) -> Rule:
+    def _read_traced_rule(self, rule: Rule, orders_left: int) -> Rule:
         """Reads what a rule points at in turn, and returns the rule without its large constants."""
         if not isinstance(rule, jaxprs.AnyJaxpr):
             return rule
         constants = [self._placeholder_if_large(constant) for constant in jaxprs.constants_of(rule)]
         light_rule = rule.replace(consts=constants)
         self._code.constants.update(digests_of_writable_constants(light_rule))
-        self.read(light_rule, derivatives)
+        self.read(light_rule, orders_left)
         return light_rule
 
     def _placeholder_if_large(self, constant: Any) -> Any:

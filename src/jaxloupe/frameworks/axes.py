@@ -18,8 +18,12 @@ class AxisChange(NamedTuple):
     leading: int = 0
 
     def entries(self, written: Sequence[Any]) -> list[Any]:
-        """Returns an entry for each axis after the change. A new one gets None, as does one that `written` omits."""
-        entries = [*[None] * self.leading, *written, *[None] * (self.rank - len(written))]
+        """Returns an entry for each axis after the change, given those from before, such as names or mesh axes.
+
+        A new axis gets None, as do the last axes if `written` is too short for them.
+        """
+        omitted = self.rank - len(written)
+        entries = [None] * self.leading + list(written) + [None] * omitted
         entries[self.axis : self.axis + self.removed] = [None] * self.added
         return entries
 

@@ -15,7 +15,7 @@ from jaxloupe.core.functions import closure_of
 
 
 def _is_named(cls: type, name: str) -> bool:
-    """Equinox does not export these classes, and has moved them between its files."""
+    """Recognises a class of Equinox by its name, since Equinox does not export it and has moved it between files."""
     return cls.__name__ == name and cls.__module__.startswith("equinox.")
 
 
@@ -24,7 +24,7 @@ def is_bound_method(value: object) -> bool:
 
 
 def is_wrapper(cls: type) -> bool:
-    """`filter_grad`, `filter_vmap` and their kin return modules, but those are not layers."""
+    """Tells whether a module is one that `filter_grad`, `filter_vmap` or the like returns, and so is no layer."""
     return cls.__module__.startswith("equinox.") and not cls.__module__.startswith("equinox.nn.")
 
 
@@ -57,7 +57,11 @@ def has_placeholder(leaves: Iterable[object]) -> bool:
 
 
 def with_ties_alike(trees: Sequence[PyTree], same: Callable[[Any, Any], bool]) -> list[PyTree]:
-    """Each `eqx.nn.Shared` has a new placeholder and, as a rule, two new lambdas. This makes equal ones identical."""
+    """Returns the trees with one placeholder for all their `eqx.nn.Shared`, and one function for equal selectors.
+
+    Each `Shared` makes its own placeholder for the tied weights, and its selectors `where` and `get` are usually new
+    lambdas. Models that are built alike would otherwise differ in those leaves, and could not be stacked.
+    """
     placeholders: list[object] = []
     selectors: dict[types.CodeType, list[types.FunctionType]] = {}
 

@@ -53,5 +53,5 @@ def stand_in_for_hijax(variable: Any, value: Any) -> Any:
     In Flax 0.12.8 a transformation can change a hijax Variable. In 0.12.12 it can only if that holds a ref, which is
     how a plain Variable behaves too.
     """
-    is_mutable = hasattr(_variable_library().AbstractVariable, "lo_ty_qdd") and not isinstance(value, jax.Ref)
-    return with_hijax(variable, is_mutable, value)
+    transformations_can_mutate = hasattr(_variable_library().AbstractVariable, "lo_ty_qdd")  # Only the older has it.
+    return with_hijax(variable, transformations_can_mutate and not isinstance(value, jax.Ref), value)

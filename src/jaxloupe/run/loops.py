@@ -31,7 +31,7 @@ class Loop:
     """
 
     mesh_rank = 0
-    """How many mesh axes each value has in front of the axes of its type."""
+    """How many mesh axes each value has in front of the axes of its type, as inside a `shard_map` run on the host."""
     _numpy: Any = jnp
     _run_body: Callable[..., list[Any]] = staticmethod(equations.run_body)
 
@@ -46,6 +46,7 @@ class Loop:
     @property
     def carried_inputs(self) -> range:
         """The positions of the carry among the body's inputs."""
+        # `num_consts` includes those of a while loop's condition, which the body does not get.
         first = self.num_consts - self.eqn.params.get("cond_nconsts", 0)
         return range(first, first + self.num_carry)
 
@@ -68,6 +69,10 @@ class Loop:
         return under_the_loops_mesh
 
     def body_inputs(self, operands: Sequence[Any], carry: Sequence[Any], trip: Any) -> list[Any]:
+        """Returns the body's constants, the carry, and this trip's slices.
+
+        The methods take `operands` so that, under `jitted`, they are arguments and not constants of the program.
+        """
         consts = operands[self.eqn.params.get("cond_nconsts", 0) : self.num_consts]
         scanned = operands[self.num_consts + self.num_carry :]
         return [*consts, *carry, *(self._slice(array, self.position(trip)) for array in scanned)]

@@ -18,17 +18,17 @@ def under_mesh_of(array: Any) -> contextlib.AbstractContextManager[Any]:
 
     `auto_axes` and `explicit_axes` change the mesh for a stretch of a Jaxpr, and JAX refuses to mix two meshes.
     """
-    if not _is_foreign(array):
+    if not _is_on_another_mesh(array):
         return contextlib.nullcontext()
     return jax.sharding.use_abstract_mesh(jax.typeof(array).sharding.mesh)
 
 
 def on_current_mesh(array: Any) -> Any:
     """Returns the array, replicated on the current mesh if it was computed under another."""
-    return jax.sharding.reshard(array, jax.P()) if _is_foreign(array) else array
+    return jax.sharding.reshard(array, jax.P()) if _is_on_another_mesh(array) else array
 
 
-def _is_foreign(array: Any) -> bool:
+def _is_on_another_mesh(array: Any) -> bool:
     mesh, current = jax.typeof(array).sharding.mesh, jax.sharding.get_abstract_mesh()
     return not mesh.empty and not current.empty and mesh != current
 
@@ -43,7 +43,7 @@ def constrained(values: Sequence[Any], requested: Sequence[Any]) -> list[Any]:
 
 
 def behind_barriers(values: Sequence[Any]) -> list[Any]:
-    """Passes the arrays through `optimization_barrier`."""
+    """Passes the arrays through `optimization_barrier`, which XLA does not fuse across."""
     results, types = list(values), [jax.typeof(value) for value in values]
     array_positions = [i for i, aval in enumerate(types) if isinstance(aval, jax.core.ShapedArray)]
     # One barrier for all would make each of them vary over the devices as any of them does.

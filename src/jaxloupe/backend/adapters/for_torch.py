@@ -129,7 +129,7 @@ class Torch(Framework):
             yield
 
     def vjp(self, fun: Flat, inputs: list[Any]) -> tuple[list[Any], Pullback, Any]:
-        """If autograd is recording an input, the results and the gradients can be differentiated again."""
+        """Keeps the graph if autograd is recording an input, so that results and gradients can be differentiated."""
         is_recorded = [self._is_recorded(x) for x in inputs]
         keeps_graph = any(is_recorded)
         with self._recording():

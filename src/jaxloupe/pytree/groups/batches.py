@@ -70,7 +70,8 @@ def split_by_length(inputs: Inputs, rows: Rows, call: MemberCall) -> Iterator[Ba
             yield from split_by_detail(inputs, part, part[0], varying, call)
 
     for padded in padded_batches:
-        program, served = PaddedProgram(padded.program, padded.input_names), []
+        program = PaddedProgram(padded.program, padded.input_names)
+        served = []  # The batches at true lengths whose results the padded program gives too.
         for part in inputs.partition_by_lengths(padded.rows):
             for exact in _at_true_lengths(padded, part, call):
                 is_alike = Fixed(exact.treedef) == Fixed(padded.treedef)
@@ -83,6 +84,7 @@ def split_by_length(inputs: Inputs, rows: Rows, call: MemberCall) -> Iterator[Ba
 
 
 def _at_true_lengths(padded: Batch, rows: Rows, call: MemberCall) -> list[Batch]:
+    """Returns unpadded batches for rows of equal lengths. Those that are the longest need no new trace."""
     inputs = padded.inputs
     if all(inputs.type_of(source, rows[0]) == padded.types[source] for source in inputs.ragged):
         return [dataclasses.replace(padded, rows=rows, true_shapes=[TrueShapes(rows, padded.true_shapes[0].shapes)])]
@@ -93,6 +95,8 @@ def split_by_detail(
     inputs: Inputs, rows: Rows, lengths_row: int | None, varying: Collection[Detail], call: MemberCall
 ) -> list[Batch]:
     """Returns one batch, unless the function needs metadata or Python ints that differ among the members.
+
+    `lengths_row` is the row whose lengths to trace at, or None for the longest.
 
     Each step down either parts the rows or takes a detail out of `varying`, so the recursion ends.
     """

@@ -29,7 +29,7 @@ class SegmentTrees:
     """The trees of `each=`, sorted into kinds and stacked as members are."""
 
     def __init__(self, each: Any, segments: Rows) -> None:
-        """`segments` has the segment of each member."""
+        """Takes the argument `each=`, and the segment of each member."""
         is_rows = is_array(each) and bool(each.shape)
         if not is_rows and (not isinstance(each, Sequence) or isinstance(each, str | bytes)):
             raise TypeError(

@@ -1,4 +1,8 @@
-"""The inputs of a function that is mapped over one kind, and the member that is built from them to trace it."""
+"""The inputs of a function that is mapped over one kind, and the member that is built from them to trace it.
+
+A *row* is a member's position in the stack of its kind. A *slot* is a place in a member that holds a shared parameter,
+or that parameter's value. A *stand-in* hides metadata that differs among the rows (see `varying.py`).
+"""
 
 from __future__ import annotations
 
@@ -128,7 +132,7 @@ class Inputs:
         slots = self.kind.parameters
         keys = [np.zeros(len(slots), np.int32)]
         # A parameter that a member holds twice is one object, so rows must also agree in which slots are tied.
-        is_node = slots < len(self.parameters.entries)
+        is_node = slots < len(self.parameters.entries)  # Higher numbers are slots that hold only a parameter's value.
         for slot in range(1, slots.shape[1]):
             first_tied_slot = ((slots == slots[:, [slot]]) & is_node).argmax(axis=1)
             keys.append(first_tied_slot)

@@ -164,7 +164,9 @@ def compute_alike(
         name, params = eqn.primitive.name, eqn.params
         if name in ("slice", "dynamic_slice", "gather"):  # `x[i]` becomes any of these, by the type of `i`.
             starts = map(_Scalar, params["start_indices"]) if name == "slice" else operands[1:]
-            parts = ["index", operands[0], *(x for x in starts if not isinstance(x, _Scalar) or x.value != 0)]
+            # They differ in whether they spell out a start of 0 for the other axes.
+            nonzero_starts = [start for start in starts if not isinstance(start, _Scalar) or start.value != 0]
+            parts = ["index", operands[0], *nonzero_starts]
         else:
             settings = map(value_key, params.values()) if name in traits.ONLY_NUMBERS else ()
             parts = [name, *operands, *settings]

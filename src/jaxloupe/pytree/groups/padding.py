@@ -24,11 +24,11 @@ _HAVE_BODIES = traits.PLAIN_CALLS | traits.CONTROL_FLOW
 _SHAPE_PARAMETERS = {"broadcast_in_dim": "shape", "reshape": "new_sizes", "slice": "limit_indices"}
 
 
-class _Listing(NamedTuple):
+class _Dataflow(NamedTuple):
     """A body with numbers for its variables, so that two can be compared."""
 
     body: jaxprs.SubJaxpr
-    """Kept alive because the listing is cached by its id."""
+    """Kept alive because the dataflow is cached by its id."""
     steps: list[JaxprEqn]
     wiring: list[Sequence[Hashable]]
     """The operands of each step, and last the body's results."""
@@ -40,7 +40,7 @@ class PaddedProgram:
     def __init__(self, program: jaxprs.AnyJaxpr, input_names: Sequence[str]) -> None:
         self._program = program
         # The padded side meets each true length in turn, so what is worked out for it is kept.
-        self._listings = {id(jaxprs.opened(program)): _listing(jaxprs.as_body(program), input_names)}
+        self._dataflows = {id(jaxprs.opened(program)): _dataflow_of(jaxprs.as_body(program), input_names)}
         self._rules: dict[int, jaxprs.AnyJaxpr | None] = {}
 
     def serves_for(self, exact: jaxprs.AnyJaxpr, input_names: Sequence[str]) -> bool:
@@ -56,9 +56,9 @@ class PaddedProgram:
     ) -> bool:
         if padded.jaxpr is exact.jaxpr and not padded.constants:
             return True
-        if id(padded.jaxpr) not in self._listings:
-            self._listings[id(padded.jaxpr)] = _listing(padded)
-        left, right = self._listings[id(padded.jaxpr)], _listing(exact, input_names)
+        if id(padded.jaxpr) not in self._dataflows:
+            self._dataflows[id(padded.jaxpr)] = _dataflow_of(padded)
+        left, right = self._dataflows[id(padded.jaxpr)], _dataflow_of(exact, input_names)
         if left.wiring != right.wiring or _padded_axes(padded.jaxpr.outvars, exact.jaxpr.outvars) is None:
             return False
         return all(self._steps_agree(a, b, orders_left) for a, b in zip(left.steps, right.steps, strict=True))
@@ -91,19 +91,19 @@ class PaddedProgram:
         return self._bodies_agree(jaxprs.as_body(left), jaxprs.as_body(right), orders_left)
 
 
-def _listing(body: jaxprs.SubJaxpr, input_names: Sequence[str] = ()) -> _Listing:
-    listing = _Listing(body, [], [])
+def _dataflow_of(body: jaxprs.SubJaxpr, input_names: Sequence[str] = ()) -> _Dataflow:
+    dataflow = _Dataflow(body, [], [])
 
     def apply(eqn: JaxprEqn, operands: list[Hashable]) -> list[Hashable]:
         if eqn.primitive.name == traits.PROBE or _only_stretches(eqn):
             return operands
-        listing.steps.append(eqn)
-        listing.wiring.append(operands)
-        return [("result", len(listing.steps), number) for number in range(len(eqn.outvars))]
+        dataflow.steps.append(eqn)
+        dataflow.wiring.append(operands)
+        return [("result", len(dataflow.steps), number) for number in range(len(eqn.outvars))]
 
     body = body._replace(constants=list(map(value_key, body.constants)))
-    listing.wiring.append(jaxprs.evaluate(body, input_names or range(len(body.jaxpr.invars)), apply, literal_key))
-    return listing
+    dataflow.wiring.append(jaxprs.evaluate(body, input_names or range(len(body.jaxpr.invars)), apply, literal_key))
+    return dataflow
 
 
 def _only_stretches(eqn: JaxprEqn) -> bool:
@@ -162,7 +162,8 @@ def _treats_independently(padded: JaxprEqn, exact: JaxprEqn, axes: Sequence[set[
         along = params[traits.ALONG_AXES[name]]
         return all(operand.isdisjoint([along] if isinstance(along, int) else along) for operand in axes)
     if name == "dot_general":
-        return all(map(set.isdisjoint, axes, params["dimension_numbers"][0]))
+        contracted_axes, _ = params["dimension_numbers"]
+        return all(map(set.isdisjoint, axes, contracted_axes))
     if name == "slice":
         return _slices_only_other_axes(padded, exact, axes[0])
     if name == "reshape":

@@ -117,7 +117,7 @@ class Parameter:
         return self._treedef.unflatten(leaves)
 
     def build_without_metadata(self, values: Iterable[Any]) -> Any:
-        """Without its metadata."""
+        """Returns the node with these values and blank metadata, so that names and bounds do not tell nodes apart."""
         node = self.build(values)
         names: Iterable[str] = self.metadata
         if self.is_variable:

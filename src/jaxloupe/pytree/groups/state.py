@@ -100,7 +100,10 @@ def _names_of_results(body: jaxprs.SubJaxpr, inputs: Sequence[object]) -> list[o
 
 
 def _transposed(name: object, permutation: Sequence[int]) -> object:
-    """`nnx.vmap` and `nnx.scan` move an axis to the front, and back again."""
+    """Returns the name of a transposed array, which is the original's again once the transpositions cancel.
+
+    `nnx.vmap` and `nnx.scan` move an axis to the front and back again, which is no change of state.
+    """
     original, axes = name if isinstance(name, tuple) else (name, range(len(permutation)))
     axes = tuple(axes[axis] for axis in permutation)
     return original if axes == tuple(sorted(axes)) else (original, axes)

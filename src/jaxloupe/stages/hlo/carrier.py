@@ -1,8 +1,9 @@
 """Carrying each equation's `Origin` through lowering and XLA.
 
-XLA keeps and joins call stacks through inlining and fusion. So for lowering, each equation's stack becomes one
-frame, its mark, that holds the number of its origin. Unlike a scope, that never shows in a name. It also holds the
-products that the equation transposes, in case XLA folds the two into one.
+XLA keeps and joins call stacks through inlining and fusion. So for lowering, each equation's stack is replaced by one
+made-up frame, its *mark*, whose function name ends in a number: `loss [jaxloupe 7]`. Unlike a named scope, a frame
+never shows in the name of an instruction. The number leads back to the equation's origin, and to the matrix products
+that the equation transposes, in case XLA folds the two into one (see `transposed.py`).
 """
 
 from __future__ import annotations
@@ -31,10 +32,13 @@ _MARK = re.compile(r" \[jaxloupe (\d+)\]$")
 
 
 class OriginCarrier:
+    """Puts marks on a Jaxpr before it is lowered, and reads origins back from the frames of any later stage."""
+
     def __init__(self, reader: OriginReader) -> None:
         self._reader = reader
         self._tracebacks: dict[tuple[Origin, tuple[Maker, ...]], stacks.Traceback] = {(NOWHERE, ()): None}
         self._marked: dict[RawFrame, Origin] = {}
+        """The origin of each mark, by its `_key`."""
         self._transposed: dict[RawFrame, tuple[Maker, ...]] = {}
         self._inside: dict[Origin, set[Origin]] = {}
         """For each equation with bodies, the origins of all equations in them."""
@@ -49,15 +53,15 @@ class OriginCarrier:
                 self.arguments[anchor] = ArgumentRef(anchor, id(var))
         bodies = [body.jaxpr for body in jaxprs.nested(jaxpr)]
         origins: dict[int, Origin] = {}
-        contents: dict[Jaxpr, set[Origin]] = {}
+        origins_within: dict[Jaxpr, set[Origin]] = {}
         for body in bodies:  # Inner bodies come first, and the main one is last.
-            contents[body] = set()
+            origins_within[body] = set()
             for eqn in body.eqns:
                 origin = origins[id(eqn)] = self._reader.of(eqn, body is not bodies[-1])
-                contents[body].add(origin)
+                origins_within[body].add(origin)
                 for inner in jaxprs.sub_jaxprs(eqn.primitive.name, eqn.params, len(eqn.invars)):
-                    self._inside.setdefault(origin, set()).update(contents[inner.jaxpr])
-                    contents[body] |= contents[inner.jaxpr]
+                    self._inside.setdefault(origin, set()).update(origins_within[inner.jaxpr])
+                    origins_within[body] |= origins_within[inner.jaxpr]
         transposed = transposed_operands(bodies, origins)
 
         def source_info(eqn: JaxprEqn) -> Any:
@@ -78,10 +82,10 @@ class OriginCarrier:
     def transposed_product(self, frames: Sequence[RawFrame], callers: Callers) -> Origin | None:
         """Returns the origin of the product that the transposition with these frames applies to, if it is known."""
         outer = list(frames)
-        maker: Maker = 0
+        maker: Maker = 0  # A transposition has one operand.
         while isinstance(maker, int):  # A number is an operand of the call one frame further out.
-            operands = self._transposed.get(_key(outer.pop()), ()) if outer else ()
-            maker = operands[maker] if maker < len(operands) else None
+            operand_makers = self._transposed.get(_key(outer.pop()), ()) if outer else ()
+            maker = operand_makers[maker] if maker < len(operand_makers) else None
         outside = self.read(outer, callers)[0]
         return maker if maker is None or outside is NOWHERE else maker.within(outside)
 

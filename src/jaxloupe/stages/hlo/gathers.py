@@ -22,8 +22,7 @@ _MAX_STEPS_TO_USER = 3
 
 def charge_gathers_to_reshards(optimized: Region, jaxpr: Callable[[], Region]) -> None:
     """Changes the origins of the all-gathers in `optimized`, in place. `jaxpr` is called only if there are any."""
-    ops = (node.op for region in regions(optimized) for node in region.nodes)
-    if not (GATHERS_TAKE_OPERANDS_STACK and any(map(_is_gather, ops))):
+    if not GATHERS_TAKE_OPERANDS_STACK or not any(map(_has_gather, regions(optimized))):
         return
     reshards = _reshards_by_source(jaxpr())
     if not reshards:
@@ -33,7 +32,8 @@ def charge_gathers_to_reshards(optimized: Region, jaxpr: Callable[[], Region]) -
             continue
         if any(caller.node.op == "call" for caller in callers_of(gather)):
             continue  # Inside a call, origins are relative to the call's.
-        reshard = _likeliest_reshard(gather, reshards.get(_key(_nearest_with_origin(gather)), []))
+        candidates = reshards.get(_key(_nearest_with_origin(gather)), [])
+        reshard = _likeliest_reshard(gather, candidates)
         if reshard is not None:
             gather.node.origin = reshard.origin
 
@@ -49,7 +49,7 @@ def _reshards_by_source(jaxpr: Region) -> dict[Hashable, list[tuple[Cell, Cell]]
 
 def _likeliest_reshard(gather: Cell, candidates: list[tuple[Cell, Cell]]) -> Cell | None:
     """Returns a reshard that feeds the same operation as the gather, or else one whose source is only resharded."""
-    gather_users = set(map(_key, _users(gather, 1)))
+    gather_users = set(map(_key, _users(gather, steps=1)))
     for _, reshard in candidates:
         if any(_key(user) in gather_users for user in _users(reshard, _MAX_STEPS_TO_USER)):
             return reshard
@@ -57,6 +57,10 @@ def _likeliest_reshard(gather: Cell, candidates: list[tuple[Cell, Cell]]) -> Cel
         if all(map(_is_reshard, source.users)):
             return reshard
     return None
+
+
+def _has_gather(region: Region) -> bool:
+    return any(_is_gather(node.op) for node in region.nodes)
 
 
 def _is_gather(op: str) -> bool:

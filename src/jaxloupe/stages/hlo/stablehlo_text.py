@@ -1,4 +1,7 @@
-"""Putting the user's lines beside a StableHLO listing."""
+"""Puts the user's lines beside a StableHLO listing.
+
+MLIR ends an operation with `loc(#loc7)`, and defines that alias on a line of its own: `#loc7 = loc(...)`.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +28,8 @@ def with_source_lines(plain: str, located: str, carrier: OriginCarrier) -> str:
     lines = plain.split("\n")
     aliases, located_lines = {}, []
     for line in located.split("\n"):
-        if alias := _ALIAS.match(line):
+        alias = _ALIAS.match(line)
+        if alias:
             aliases[alias[1]] = alias[2]
         else:
             located_lines.append(line)
@@ -64,7 +68,8 @@ def _locations(located_lines: list[str]) -> dict[int, str]:
         indent = len(line) - len(code)
         if not code.startswith(("}", "^", "cond {", "reducer(")):
             latest_start_by_indent[indent] = index
-        if location := _LOCATION_OF_LINE.search(line):
+        location = _LOCATION_OF_LINE.search(line)
+        if location:
             start = latest_start_by_indent.get(indent, index) if code.startswith("}") else index
             locations[start] = location[1]
     return locations
@@ -75,7 +80,8 @@ def _operations_by_function(lines: list[str], locations: dict[int, str]) -> dict
     functions: dict[str, list[int]] = {}
     name = None
     for index, line in enumerate(lines):
-        if header := _FUNCTION.match(line):
+        header = _FUNCTION.match(line)
+        if header:
             name = header[1]
             functions[name] = []
         elif name is not None and index in locations and not line.lstrip().startswith(("return", "stablehlo.return")):
@@ -100,11 +106,15 @@ def _frames(location: str, aliases: dict[str, str]) -> list[RawFrame]:
     frames, pending = [], [location]
     while pending:
         text = aliases.get(pending.pop(), "")
-        if site := _CALL_SITE.match(text):
-            pending += site.groups()
-        elif named := _NAMED.match(text):
-            if position := _FILE.match(aliases.get(named[2], "")):
-                frames.append((position[1], int(position[2]), named[1]))
+        call_site = _CALL_SITE.match(text)
+        named = _NAMED.match(text)
+        if call_site:
+            pending += call_site.groups()  # The callee and then the caller, so that the caller is taken first.
+        elif named:
+            name, inner_location = named.groups()
+            position = _FILE.match(aliases.get(inner_location, ""))
+            if position:
+                frames.append((position[1], int(position[2]), name))
             else:
-                pending.append(named[2])
+                pending.append(inner_location)
     return frames

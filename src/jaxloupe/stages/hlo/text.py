@@ -68,10 +68,12 @@ class HloListing:
         """Yields each line with the name of its instruction, if it has one, and the offset of the definition."""
         computation = ""
         for line in self.text.split("\n"):
-            if instruction := _INSTRUCTION.match(line):
+            instruction = _INSTRUCTION.match(line)
+            if instruction:
                 yield line, (computation, instruction[1]), instruction.end()
                 continue
-            if header := _COMPUTATION.match(line):
+            header = _COMPUTATION.match(line)
+            if header:
                 computation = header[1]
             yield line, None, 0
 

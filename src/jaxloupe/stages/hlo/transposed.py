@@ -1,4 +1,4 @@
-"""Which product each transposition is applied to.
+"""Finds the product, such as a `dot_general`, whose result each transposition is applied to.
 
 XLA folds a transposition into the product before it, and keeps only the transposition's stack. That is often another
 layer's, since `vmap` transposes after the layer has returned.

@@ -91,7 +91,8 @@ class _Finder:
             raise LookupError(self._why_no_module(first))
         kind, start = cast(TextFormat, match.lastgroup), match.start()
         end = self._module_end(kind, start)
-        if other := _START.search(text, end):
+        other = _START.search(text, end)
+        if other:
             raise LookupError(
                 f"it holds more than one module, on lines {self._line_at(start)} and {self._line_at(other.start())}."
                 " Save each in a file of its own."
@@ -120,7 +121,8 @@ class _Finder:
         text = self._text
         if not text or text.isspace():
             return "it is empty."
-        if middle := _MIDDLE.search(text):
+        middle = _MIDDLE.search(text)
+        if middle:
             return f"line {self._line_at(middle.start())} is inside a module whose beginning is truncated or damaged."
         if text.startswith("let ", first) or "{ lambda " in text:
             return f"it is a Jaxpr listing, which JAX cannot read back. {KINDS}"
