@@ -1,6 +1,7 @@
 """What jitted functions remember."""
 
 import inspect
+import types
 
 import equinox as eqx
 import jax
@@ -97,3 +98,38 @@ def test_the_operand_that_is_the_code_of_an_error():
 
     assert literals() == literals() != []
     assert [jits.error_code_position(eqn) for eqn in eqns(lambda x: jax.lax.select(x > 0, x, 1.0), 1.0)] == [None] * 2
+
+
+def _step(*args):
+    return args[-1] + 1
+
+
+def _scan_step(carry, _):
+    return carry + 1, None
+
+
+@pytest.mark.parametrize(
+    ("primitive", "body", "call"),
+    [
+        (primitives.scan_p, _scan_step, lambda: jax.lax.scan(_scan_step, 0.0, length=2)),
+        (primitives.scan_p, _step, lambda: jax.lax.fori_loop(0, 2, _step, 0.0)),
+        (primitives.while_p, _step, lambda: jax.lax.while_loop(lambda x: x < 2, _step, 0.0)),
+        (primitives.cond_p, _step, lambda: jax.lax.switch(0, [abs, _step], 0.0)),
+        (primitives.remat_p, _step, lambda: jax.checkpoint(_step)(0.0)),
+    ],
+)
+def test_running_body_functions(monkeypatch, primitive, body, call):
+    functions, bind = [], primitive.bind
+
+    def watched_bind(*operands, **params):
+        functions.extend(jits.running_body_functions())
+        return bind(*operands, **params)
+
+    # The search starts at the first frame that is not jaxloupe's, so this one must pass for such a frame.
+    as_ours = types.FunctionType(
+        watched_bind.__code__, {"__name__": "jaxloupe.test", "jits": jits}, closure=watched_bind.__closure__
+    )
+    monkeypatch.setitem(vars(primitive), "bind", as_ours)
+    jax.make_jaxpr(call)()
+    assert body in functions
+    assert jits.running_body_functions() == []
