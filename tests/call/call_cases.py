@@ -1,5 +1,6 @@
 """Calls with every kind of argument, result and state. Each is made anew for each test, and takes `x` last."""
 
+import argparse
 import collections
 import dataclasses
 import functools
@@ -12,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from flax import nnx
+from flax import linen, nnx
 
 
 class Case(NamedTuple):
@@ -220,12 +221,12 @@ def nnx_dropout_as_the_callable():
 @case
 def nnx_training():
     model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
-    optimizer = nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param)
+    optimizer = nnx.Optimizer(model, optax.sgd(0.1, momentum=0.9), wrt=nnx.Param)
 
     def step(model, optimizer, x):
         optimizer.update(model, nnx.grad(lambda model: model(jnp.log(x)).sum())(model))
 
-    return Case(step, (model, optimizer), lambda: (model.kernel[...], optimizer.step[...]))
+    return Case(step, (model, optimizer), lambda: jax.tree.leaves(nnx.state((model, optimizer))))
 
 
 @case
@@ -241,3 +242,79 @@ def nnx_structure_that_changes():
 
     model = Sowing()
     return Case(model, (), lambda: (model.steps, hasattr(model, "seen") and model.seen.get_value()))
+
+
+@case
+def nnx_model_in_a_plain_object():
+    owner = types.SimpleNamespace(model=Counting(), forward=nnx.jit(lambda model, x: model(x)))
+    return Case(lambda owner, x: owner.forward(owner.model, x), (owner,), lambda: owner.model.calls[...])
+
+
+@case
+def nnx_model_in_a_closure():
+    model = Counting()
+    return Case(lambda x: model(x), (), lambda: model.calls[...])
+
+
+@case
+def bound_linen_module():
+    norm, x = linen.BatchNorm(use_running_average=False), jnp.ones((2, 2))
+    bound = norm.bind(norm.init(jax.random.key(0), x), mutable=["batch_stats"])
+    return Case(lambda bound, x: bound(jnp.log(x)[:, None] * jnp.ones(2)), (bound,), lambda: bound.variables)
+
+
+@case
+def one_dict_by_two_names():
+    state = {"w": jnp.ones(2)}
+
+    def fun(first, second, x):
+        first["w"] += jnp.log(x)
+        return 2 * second["w"]
+
+    return Case(fun, (state, state), lambda: state)
+
+
+@case
+def dict_that_is_donated_and_reordered():
+    state = collections.OrderedDict(w=jnp.ones(2), b=jnp.zeros(2))
+    update = jax.jit(lambda w, x: w + jnp.log(x), donate_argnums=0)
+
+    def fun(state, x):
+        state["w"] = update(state["w"], x)
+        state.move_to_end(next(iter(state)))
+
+    return Case(fun, (state,), lambda: state)
+
+
+@case
+def namespace_as_a_cache():
+    config = argparse.Namespace(table=None)
+
+    def fun(config, x):
+        config.table = jnp.arange(2) + 1 if config.table is None else config.table
+        return jnp.log(x) * config.table
+
+    return Case(fun, (config,), lambda: vars(config))
+
+
+@case
+def pytree_that_leaves_out_an_attribute():
+    @jax.tree_util.register_pytree_node_class
+    class Scaled:
+        def __init__(self, weight):
+            self.weight, self.scale = weight, 1
+
+        def tree_flatten(self):
+            return [self.weight], None
+
+        @classmethod
+        def tree_unflatten(cls, _, children):
+            return cls(*children)
+
+    def fun(scaled, x):
+        scaled.scale += 1
+        return jnp.log(x) * scaled.weight * scaled.scale
+
+    scaled = Scaled(jnp.ones(2))
+    scaled.scale = 10
+    return Case(fun, (scaled,), lambda: scaled.scale)

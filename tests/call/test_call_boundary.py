@@ -1,7 +1,9 @@
 """What the matrix does not reach: refusals, limits, and calls that differ in one detail."""
 
 import functools
+import itertools
 import math
+import types
 
 import equinox as eqx
 import jax
@@ -14,6 +16,7 @@ from support import names
 
 import jaxloupe as jl
 from jaxloupe.call import snapshot
+from jaxloupe.call.reach import Part
 
 X = jnp.array([1.0, 2.0])
 
@@ -50,10 +53,8 @@ def test_a_probe_returns_the_callers_own_objects_and_new_ones_that_work():
     assert new.calls[...] == 1
 
 
-def test_a_change_to_a_model_that_is_no_argument_names_it():
+def test_a_probe_under_jit_cannot_change_a_model_from_outside():
     model = Counting()
-    with pytest.raises(Exception, match="reaches model without being given it"):
-        jl.trace(lambda x: model(x), X)
     with pytest.raises(Exception, match="Cannot mutate"):
         jax.jit(lambda x: jl.probe(lambda model, x: model(x))(model, x)[0])(X)
     assert model.calls[...] == 0
@@ -169,3 +170,118 @@ def test_a_partial_pickles_as_it_did():
     callback = functools.partial(np.add, 1)
     jl.trace(lambda x: jax.pure_callback(callback, x, x), X)
     assert callback.__reduce__() == functools.partial(np.add, 1).__reduce__()
+
+
+def test_find_nan_sees_a_nan_that_is_stored_over_itself():
+    def store(model, x):
+        model.weight[...] = jnp.log(x)
+
+    model = Stepper()
+    store(model, -X)
+    for fun in (store, nnx.jit(store)):
+        assert jl.find_nan(fun, model, -X).primitive == "log"
+    assert jl.find_nan(nnx.jit(Stepper.step), model, X).argument == "self.weight"
+    assert jl.find_nan(nnx.jit(lambda model, x: x), model, X) is None
+
+
+def test_a_nan_that_no_operation_made_is_not_denied():
+    old = Plain(jnp.full(1, jnp.nan))
+    for result in (old, Plain(math.nan)):
+        with pytest.raises(jl.JaxloupeError, match=r"a NaN in result\.value"):
+            jl.find_nan(lambda x, result=result: result, X)
+
+
+def test_work_that_is_only_stored_is_no_dead_code():
+    def square(state):
+        state["w"] = state["w"] @ state["w"]
+
+    def used(state):
+        state["w"] = jnp.sin(state["w"])
+        return state["w"].sum()
+
+    state = {"w": jnp.ones((4, 4))}
+    for program in (jl.trace(square, state), jl.trace(lambda: square(state))):
+        assert (names(program, "output"), program.cost()[0].flops) == (["state['w']"], 128)
+    assert jl.dump_jaxpr(used, state) == str(jax.make_jaxpr(used)(state))
+
+
+def test_a_probe_reads_a_numpy_array_as_it_is_now_or_refuses():
+    probed, wide = jl.probe(lambda wide, x: x * wide, by="line"), np.zeros(2)
+    for _ in range(2):
+        wide += 1
+        assert probed(wide, X)[0].tolist() == (X * wide.copy()).tolist()
+
+    def fill(x):
+        buffer[:] = 3
+        return x * buffer
+
+    buffer = np.zeros(2, "float32")
+    with pytest.raises(ValueError, match="writes to the NumPy array buffer and also computes with it"):
+        jl.probe(fill, by="line")(X)
+    assert not buffer.any()
+
+
+def test_a_probe_keeps_what_a_callback_writes():
+    def step(state, log, x):
+        state.steps += 1
+        jax.debug.callback(lambda total: (log.append(float(total)), setattr(state, "last", float(total))), x.sum())
+        return 2 * x
+
+    state, log = types.SimpleNamespace(steps=0), []
+    jl.probe(step, by="line")(state, log, X)
+    assert (vars(state), log) == ({"steps": 1, "last": 3}, [3])
+
+
+def test_compare_sees_static_fields_and_captured_state_and_doubts_a_stream():
+    class Named(eqx.Module):
+        name: str = eqx.field(static=True)
+
+    assert errors(lambda x: Named("a"), lambda x: Named("b"), X)["(result)"] == math.inf
+    kept = {"y": None}
+    assert errors(lambda x: kept.update(y=2 * x), lambda x: kept.update(y=3 * x), X)["(state)"] == 0.5
+    assert errors(lambda x: kept.update(y=2 * x), lambda x: None, X)["(state)"] == 0
+    scales = itertools.count(1)
+    assert "not sure that the functions differ" in str(jl.compare(*[lambda x: x * next(scales)] * 2, X))
+
+
+def test_a_dataset_is_not_walked():
+    owner = types.SimpleNamespace(records=[{"x": np.ones(1)} for _ in range(3000)], weights=[X + 0] * 3000)
+    seen = snapshot.Snapshot([Part(("self",), owner)], really_runs=True).seen
+    assert id(owner.weights[0]) in seen
+    assert len(seen) < 10
+
+
+def test_the_wrappers_convert_dataclasses_and_the_model_of_a_method():
+    class Scaled(eqx.Module):
+        scale: jax.Array
+
+        def square(self, extra):
+            return Plain({"z": jnp.sqrt(self.scale**2), "a": jnp.sqrt(extra.value**2)})
+
+    large = jnp.float16(300)
+    result = jl.backend.full_precision(Scaled(large).square)(Plain(large)).value
+    assert [(key, value.item(), value.dtype) for key, value in result.items()] == [(k, 300, "float16") for k in "za"]
+    assert jl.backend.func_on_device(lambda plain: plain.value.device.id, "cpu:1", Plain(X)) == 1
+
+
+def test_each_run_of_compare_starts_from_the_same_seed():
+    seed = 0
+
+    def noisy(x):
+        nonlocal seed
+        seed += 1
+        return x + jax.random.normal(jax.random.key(seed))
+
+    assert not any(errors(noisy, noisy, X).values())
+    assert seed == 0
+
+
+def test_a_generator_that_is_left_with_a_tracer_is_named():
+    def split(key):
+        while True:
+            key, taken = jax.random.split(key)
+            yield taken
+
+    keys = split(jax.random.key(0))
+    with pytest.warns(UserWarning, match="a tracer in the generator keys"):
+        jl.trace(lambda: jax.random.normal(next(keys)))

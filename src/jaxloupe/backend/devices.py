@@ -127,16 +127,20 @@ def func_on_device(
             raise ValueError(f"An argument is a {owner.name} array, and {owner.name} has no device {device!r}.")
         return owner.moved(leaf, devices[owner])
 
-    with _placing(device):
-        arguments = converted_arguments([*args, *kwargs.values()], moved)
-        result = func(*arguments.values[: len(args)], **dict(zip(kwargs, arguments.values[len(args) :], strict=True)))
-    commit(arguments, _moved_back)
-    return result
+    arguments = converted_arguments([*args, *kwargs.values()], moved)
+    try:
+        with _placing(device):
+            keywords = dict(zip(kwargs, arguments.values[len(args) :], strict=True))
+            return func(*arguments.values[: len(args)], **keywords)
+    finally:
+        commit(arguments, _moved_back)
 
 
 def _moved_back(new: Any, old: Any) -> Any:
     """Puts a JAX array that the function has stored in an argument where the one that it replaces was."""
     if not all(JAX.owns(array) and not JAX.is_traced(array) for array in (new, old)) or new.shape != old.shape:
+        return new
+    if old.is_deleted():  # It was donated along with its moved twin, so it was on that device already.
         return new
     if old.committed:
         return jax.device_put(new, old.sharding)

@@ -10,8 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxloupe.backend.adapters import owner_of
-from jaxloupe.backend.arguments import commit, converted_arguments
-from jaxloupe.backend.trees import map_arrays
+from jaxloupe.backend.arguments import commit, converted_arguments, converted_result
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -23,7 +22,7 @@ _HALVES = (np.dtype(jnp.bfloat16), np.dtype("float16"))
 def full_precision(fun: Callable[P, T]) -> Callable[P, T]:
     """Runs `fun` with its float16 and bfloat16 arguments raised to float32, and casts float32 results back.
 
-    If `fun` is a pytree, such as an Equinox model, its own arrays are raised too; a `torch.nn.Module`'s are not.
+    If `fun` is a model or a method of one, its own arrays are raised too; a `torch.nn.Module`'s are not.
     Without half-precision arrays nothing is cast, and with both kinds the results stay float32. Gradients flow through
     the casts. An update to an argument, such as to NNX state, is kept, in the dtype that the state had.
 
@@ -57,8 +56,10 @@ def full_precision(fun: Callable[P, T]) -> Callable[P, T]:
 
         arguments = converted_arguments([fun, *args, *kwargs.values()], raised)
         wide_fun, *wide = arguments.values
-        result = wide_fun(*wide[: len(args)], **dict(zip(kwargs, wide[len(args) :], strict=True)))
-        commit(arguments, stored)
-        return map_arrays(lowered, [result])[0] if len(halves) == 1 else result
+        try:
+            result = wide_fun(*wide[: len(args)], **dict(zip(kwargs, wide[len(args) :], strict=True)))
+        finally:
+            commit(arguments, stored)
+        return converted_result(result, lowered) if len(halves) == 1 else result
 
     return bridged

@@ -2,16 +2,86 @@
 
 from __future__ import annotations
 
+import collections
+import copy
+import dataclasses
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 
 from jaxloupe.call.copies import Copies
-from jaxloupe.call.leaves import FlatTrees
+from jaxloupe.call.holders import holders_of
 from jaxloupe.call.outcome import Substitution, write
-from jaxloupe.call.reach import Part
+from jaxloupe.call.reach import ATOMS, Part
 from jaxloupe.call.snapshot import Mutation
+from jaxloupe.frameworks import hijax, is_leaf, nnx
+
+
+class Conversion:
+    """Converts the leaves of pytrees and dataclasses. Only what holds a leaf that changes is copied.
+
+    Unlike `jax.tree.map`, it keeps the order of dicts, and an object that occurs twice stays one object.
+
+    Attributes:
+        refs: Each ref whose contents were converted, with the new one that holds them.
+    """
+
+    def __init__(self, convert: Callable[[Any], Any]) -> None:
+        self._convert = convert
+        self._done: dict[int, tuple[Any, Any]] = {}
+        self.refs: list[tuple[Any, Any]] = []
+
+    def __call__(self, value: Any) -> Any:
+        if type(value) in ATOMS:
+            return value
+        if id(value) not in self._done:
+            self._done[id(value)] = value, value  # In case it refers to itself.
+            self._done[id(value)] = value, self._converted(value)
+        return self._done[id(value)][1]
+
+    def _converted(self, value: Any) -> Any:
+        if nnx.is_variable(value):
+            contents = hijax.readable(value).get_raw_value()
+            converted = self(contents)
+            return value if converted is contents else hijax.with_hijax(value, hijax.is_hijax(value), converted)
+        if isinstance(value, jax.Ref):
+            return self._converted_ref(value)
+        if type(value) is types.MethodType:
+            owner = self(value.__self__)
+            return value if owner is value.__self__ else types.MethodType(value.__func__, owner)
+        if is_leaf(value) and not (dataclasses.is_dataclass(value) and holders_of(value)):
+            return self._convert(value)
+        if holders_of(value):
+            return self._converted_in_a_copy(value)
+        children, treedef = jax.tree.flatten(value, lambda inner: inner is not value)
+        converted = list(map(self, children))
+        is_same = all(new is old for new, old in zip(converted, children, strict=True))
+        return value if is_same else jax.tree.unflatten(treedef, converted)
+
+    def _converted_ref(self, ref: Any) -> Any:
+        contents = ref[...]
+        converted = self._convert(contents)
+        if converted is contents:
+            return ref
+        self.refs.append((ref, jax.new_ref(converted)))
+        return self.refs[-1][1]
+
+    def _converted_in_a_copy(self, value: Any) -> Any:
+        result = value
+        for number, holder in enumerate(holders_of(value)):
+            contents = holder.read()
+            converted = {key: self(item) for key, item in contents.items()}
+            if holder.changed_keys(contents, converted):
+                result = _shallow_copy(value) if result is value else result
+                holders_of(result)[number].write(converted)
+        return result
+
+
+def _shallow_copy(value: Any) -> Any:
+    """Returns a copy of a container, or a blank object to fill, since `copy.copy` may run the user's own code."""
+    return copy.copy(value) if isinstance(value, dict | list | collections.deque) else object.__new__(type(value))
 
 
 class ConvertedArguments:
@@ -22,44 +92,34 @@ class ConvertedArguments:
     """
 
     def __init__(self, arguments: Sequence[Any], convert: Callable[[Any], Any]) -> None:
-        self.values = list(arguments)
-        self._refs: list[tuple[Any, Any]] = []
-        flat = FlatTrees([((f"argument {i}",), value) for i, value in enumerate(arguments)], split_nnx=True)
-        converted = [self._converted(leaf.value, convert) for leaf in flat.leaves]
-        changed = {leaf.tree for leaf, value in zip(flat.leaves, converted, strict=True) if value is not leaf.value}
-        if changed:
-            changed |= flat.trees_with_nnx  # One of those may share a layer with one that has changed.
-            copies = flat.rebuild(converted).trees
-            self.values = [copies[i] if i in changed else value for i, value in enumerate(arguments)]
+        self._conversion = Conversion(convert)
+        self.values = list(map(self._conversion, arguments))
         self._copies = Copies([Part((), value) for value in arguments], self.values)
-
-    def _converted(self, leaf: Any, convert: Callable[[Any], Any]) -> Any:
-        if not isinstance(leaf, jax.Ref):
-            return convert(leaf)
-        contents = leaf[...]
-        converted = convert(contents)
-        if converted is contents:
-            return leaf
-        self._refs.append((leaf, jax.new_ref(converted)))
-        return self._refs[-1][1]
 
     def commit(self, convert_back: Callable[[Any, Any], Any]) -> None:
         """`convert_back` takes each leaf that the call has stored, and the one that it replaces or else None."""
-        for original, copy in self._refs:
-            original[...] = convert_back(copy[...], original[...])
-        substitute = Substitution(self._copies.originals)
-        write([_converted_back(change, substitute, convert_back) for change in self._copies.changes()])
+        for original, converted in self._conversion.refs:
+            original[...] = convert_back(converted[...], original[...])
+        changes = self._copies.changes()
+        if changes:
+            substitute = Substitution(self._copies.originals)
+            originals = set(map(id, self._copies.originals.values()))
+            write([_converted_back(change, substitute, originals, convert_back) for change in changes])
 
 
-def _converted_back(change: Mutation, substitute: Substitution, convert_back: Callable[[Any, Any], Any]) -> Mutation:
+def _converted_back(
+    change: Mutation, substitute: Substitution, originals: set[int], convert_back: Callable[[Any, Any], Any]
+) -> Mutation:
+    def flattened(tree: Any) -> tuple[list[Any], Any]:
+        # The user's own objects stay whole. A change inside one is a mutation of its own.
+        return jax.tree.flatten(tree, lambda node: id(node) in originals or nnx.is_variable(node) or is_leaf(node))
+
     contents = dict(change.contents)
-    for key in change.keys:
-        if key not in contents:
-            continue
-        leaves, treedef = jax.tree.flatten(substitute(contents[key]))
-        old_leaves, old_treedef = jax.tree.flatten(change.watched.contents.get(key))
-        replaced = old_leaves if old_treedef == treedef else [None] * len(leaves)  # type: ignore[operator]
+    for key in set(change.keys).intersection(contents):
+        contents[key] = substitute(contents[key])
+        (leaves, treedef), (old_leaves, old_treedef) = map(flattened, (contents[key], change.watched.contents.get(key)))
+        replaced = old_leaves if old_treedef == treedef else [None] * len(leaves)
         converted = list(map(convert_back, leaves, replaced))
-        is_same = all(new is leaf for new, leaf in zip(converted, leaves, strict=True))
-        contents[key] = substitute(contents[key]) if is_same else jax.tree.unflatten(treedef, converted)
+        if any(new is not leaf for new, leaf in zip(converted, leaves, strict=True)):
+            contents[key] = jax.tree.unflatten(treedef, converted)
     return change._replace(contents=contents)

@@ -6,10 +6,13 @@ Only stored values are touched, so no property or `__setattr__` of the user's ru
 from __future__ import annotations
 
 import abc
+import argparse
 import collections
 import contextlib
 import dataclasses
+import threading
 import types
+import weakref
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -20,9 +23,20 @@ from jaxloupe._compat import arrays
 from jaxloupe.call.frames import is_users_class, is_users_module, may_be_users
 from jaxloupe.core.functions import closure_of, globals_used_by, names_in
 from jaxloupe.core.origin import Path
-from jaxloupe.frameworks import hijax, is_leaf, nnx
+from jaxloupe.frameworks import hijax, is_leaf, linen, nnx
 
 Contents = dict[Any, Any]
+
+_STANDARD_CONTAINERS = (
+    argparse.Namespace,
+    collections.ChainMap,
+    collections.UserDict,
+    collections.UserList,
+    threading.local,
+    types.SimpleNamespace,
+    weakref.WeakKeyDictionary,
+)
+"""These keep their contents in attributes, as the user's own classes do."""
 
 MISSING: Any = object()
 VALUE = "(value)"
@@ -49,6 +63,19 @@ class Holder(abc.ABC):
     def changed_keys(self, before: Contents, after: Contents) -> list[Hashable]:
         changed = [key for key, value in after.items() if before.get(key, MISSING) is not value]
         return changed + [key for key in before if key not in after]
+
+    def merge(self, before: Contents, after: Contents) -> None:
+        """Makes the change from `before` to `after`, and keeps what else has changed since, as by a callback."""
+        current = self.read()
+        if not self.changed_keys(before, current):
+            self.write(after)
+            return
+        for key in self.changed_keys(before, after):
+            if key in after:
+                current[key] = after[key]
+            else:
+                current.pop(key, None)
+        self.write(current)
 
 
 class _NamedHolder(Holder):
@@ -82,6 +109,10 @@ class _Items(Holder):
         for key, value in contents.items():
             self._base.__setitem__(self.owner, key, value)
 
+    def changed_keys(self, before: Contents, after: Contents) -> list[Hashable]:
+        """If only the order has changed, all keys have."""
+        return super().changed_keys(before, after) or ([] if list(before) == list(after) else list(after))
+
     @property
     def _base(self) -> type[dict[Any, Any]]:
         return collections.OrderedDict if isinstance(self.owner, collections.OrderedDict) else dict
@@ -95,6 +126,13 @@ class _Elements(Holder):
         self.owner.clear()
         self.owner.extend(contents.values())
 
+    def merge(self, before: Contents, after: Contents) -> None:
+        keys = self.changed_keys(before, after)
+        if any(key in before for key in keys):
+            super().merge(before, after)
+        else:
+            self.owner.extend([after[key] for key in keys])
+
 
 class _Members(Holder):
     def read(self) -> Contents:
@@ -107,16 +145,17 @@ class _Members(Holder):
 
 class _Attributes(_NamedHolder):
     def read(self) -> Contents:
-        attributes = dict(getattr(self.owner, "__dict__", ())) if type(self.owner).__dictoffset__ else {}
+        has_dict = type(self.owner).__dictoffset__ or isinstance(self.owner, threading.local)
+        attributes = dict(vars(self.owner)) if has_dict else {}
         for name in _slot_names(type(self.owner)):
             with contextlib.suppress(AttributeError):  # It has not been set.
                 attributes[name] = object.__getattribute__(self.owner, name)
-        attributes.pop(nnx.TRACE_STATE, None)
         return attributes
 
-    def write(self, contents: Contents) -> None:
-        nnx.check_mutable(self.owner)
-        super().write(contents)
+    def changed_keys(self, before: Contents, after: Contents) -> list[Hashable]:
+        # An NNX module keeps its own note of the trace that it belongs to, unless it has lost it.
+        has_note = nnx.TRACE_STATE in before and nnx.TRACE_STATE in after
+        return [key for key in super().changed_keys(before, after) if not (has_note and key == nnx.TRACE_STATE)]
 
     def _set(self, name: str, value: Any) -> None:
         if self._is_slot(name):
@@ -202,7 +241,7 @@ class _NnxVariable(Holder):
 
     def write(self, contents: Contents) -> None:
         metadata = dict(contents)
-        self.owner.set_raw_value(metadata.pop(VALUE))
+        nnx.set_raw_value(self.owner, metadata.pop(VALUE))
         if self.changed_keys(hijax.readable(self.owner).get_metadata(), metadata):
             self.owner.set_metadata(metadata)
 
@@ -256,14 +295,14 @@ def holders_of(value: Any, *, of_libraries: bool = False) -> list[Holder]:
 
 
 def _is_plain_data(cls: type) -> bool:
-    if issubclass(cls, (types.SimpleNamespace, collections.UserDict, *nnx.node_types())) or nnx.is_state_type(cls):
+    if issubclass(cls, (*_STANDARD_CONTAINERS, *nnx.node_types(), *linen.scope_types())) or nnx.is_state_type(cls):
         return True
     is_ours = cls.__module__.startswith("jaxloupe.")
     return is_users_class(cls, may_be_users) or (dataclasses.is_dataclass(cls) and not is_ours)
 
 
 def holders_in_code(value: Any) -> list[Holder]:
-    """Returns the variables that a function of the user's names, or the attributes of a class of theirs."""
+    """Returns the attributes of a function or a class of the user's, and the variables that the function names."""
     if isinstance(value, type):
         return [_ClassAttributes(value)] if is_users_class(value, may_be_users) else []
     if type(value) is not types.FunctionType or not may_be_users(value.__code__.co_filename):
@@ -271,6 +310,7 @@ def holders_in_code(value: Any) -> list[Holder]:
     holders: list[Holder] = [_Closure(value), _Globals(value.__globals__, globals_used_by(value.__code__))]
     variables: Mapping[str, Any] = holders[1].read() | holders[0].read()
     modules = {name: module for name, module in variables.items() if is_users_module(module, may_be_users)}
+    holders.append(_Attributes(value))
     for name, module in modules.items():
         holders.append(_Globals(vars(module), names_in(value.__code__), name))
     return holders

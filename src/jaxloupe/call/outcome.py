@@ -12,8 +12,8 @@ import jax
 from jaxloupe._compat import tracers
 from jaxloupe.call.copies import Copies
 from jaxloupe.call.holders import holders_of
-from jaxloupe.call.leaves import RESULT, FlatTrees
-from jaxloupe.call.reach import ATOMS, Part
+from jaxloupe.call.leaves import RESULT
+from jaxloupe.call.reach import ATOMS, Part, leaves_in, pytree_parts
 from jaxloupe.call.snapshot import Mutation, Snapshot
 from jaxloupe.frameworks import hijax, is_leaf, nnx
 
@@ -33,15 +33,17 @@ class Outcome:
 
     Attributes:
         outputs: The tracers that the trace must return, the result's first.
+        changes: What the call has done to the arguments, and to all else that it reaches.
     """
 
     def __init__(self, result: Any, copies: Copies, snapshot: Snapshot) -> None:
         self._result, self._copies, self._snapshot = result, copies, snapshot
-        self._changes = [*copies.changes(), *carried_changes(snapshot)]
+        self._changes_to_originals = carried_changes(snapshot)
+        self.changes = [*copies.changes(), *self._changes_to_originals]
         self._hijax_variables: list[tuple[Any, Any]] = []
 
-        listed = [Part(leaf.path, leaf.value) for leaf in FlatTrees([(RESULT, result)], split_nnx=True).leaves]
-        changed = [part for change in self._changes for part in change.parts()]
+        listed = list(leaves_in(Part(RESULT, result), pytree_parts))
+        changed = [part for change in self.changes for part in change.parts()]
         outputs: dict[int, Part] = {}
         for roots in (listed, [Part(RESULT, result)], changed):
             for part in self._tracers_in(roots):
@@ -73,7 +75,9 @@ class Outcome:
         for tracer, plain in self._hijax_variables:
             substitute.replacements[id(tracer)] = hijax.with_hijax(plain, True, substitute(plain.get_raw_value()))
         result = substitute(self._result)
-        changes = [with_values(change, substitute) for change in self._changes]
+        # The copies are read again, since a callback may have written to them while the program ran.
+        changes = [*self._copies.changes(), *self._changes_to_originals]
+        changes = [with_values(change, substitute) for change in changes]
 
         outputs = {id(part.value) for part in self.outputs}
         roots = [Part(RESULT, result), *(part for change in changes for part in change.parts())]
@@ -95,7 +99,9 @@ def with_values(change: Mutation, convert: Callable[[Any], Any]) -> Mutation:
 
 def write(changes: Sequence[Mutation]) -> None:
     for change in changes:
-        change.watched.holder.write(change.contents)
+        nnx.check_mutable(change.watched.holder.owner)
+    for change in changes:
+        change.watched.holder.merge(change.watched.contents, change.contents)
 
 
 class Substitution:

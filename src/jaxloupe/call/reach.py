@@ -8,6 +8,7 @@ import enum
 import functools
 import gc
 import inspect
+import numbers
 import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -23,7 +24,7 @@ from jaxloupe.call.resolving import Static
 from jaxloupe.core.functions import closure_of, defaults_of
 from jaxloupe.core.origin import Path
 from jaxloupe.core.text import without_addresses
-from jaxloupe.frameworks import is_leaf
+from jaxloupe.frameworks import hijax, is_leaf, nnx
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 """Most values are of these types, which refer to nothing."""
@@ -115,23 +116,24 @@ def hidden_parts(part: Part) -> Iterator[Part]:
         fun, args, kwargs = frameworks.as_partial(value)  # type: ignore[misc]
         yield from (Part(path, inner) for inner in (fun, *args, *kwargs.values()))
     elif isinstance(value, Iterator | tuple | frozenset | types.MappingProxyType) and is_leaf(value):
-        yield from (Part(path, inner) for inner in _referents(value))
+        yield from (Part(path, inner) for inner in referents(value))
     elif holders := holders_of(value, of_libraries=True):
         yield from _held_parts(path, holders)
     else:
         yield from _children(path, value)
 
 
-def _referents(value: Any) -> list[Any]:
+def referents(value: Any) -> list[Any]:
+    """Returns what an object refers to, where that has no names."""
     if inspect.isgenerator(value):
         return list(inspect.getgeneratorlocals(value).values())
     return gc.get_referents(value)
 
 
-def _held_parts(path: Path, holders: Iterable[Holder]) -> Iterator[Part]:
+def _held_parts(path: Path, holders: Iterable[Holder], *, with_atoms: bool = False) -> Iterator[Part]:
     for holder in holders:
         for key, value in holder.read().items():
-            if type(value) not in ATOMS:
+            if with_atoms or type(value) not in ATOMS:
                 yield Part(holder.path_of(path, key), value)
 
 
@@ -165,3 +167,38 @@ def _wrapped_functions(path: Path, wrapper: Any) -> Iterator[Part]:
         yield Part(path, settings.fun)
     else:
         yield from (Part(path, inner) for inner in getattr(wrapper, "__dict__", {}).values() if callable(inner))
+
+
+def leaves_in(part: Part, children_of: Callable[[Part], list[Part] | None]) -> Iterator[Part]:
+    """Yields the leaves depth first, numbers and strings too. `children_of` returns None for a leaf."""
+
+    def visit(part: Part, ancestors: tuple[int, ...]) -> Iterator[Part]:
+        children = children_of(part)
+        if children is None:
+            yield part
+        for child in children or ():
+            if id(child.value) not in ancestors:
+                yield from visit(child, (*ancestors, id(child.value)))
+
+    return visit(part, (id(part.value),))
+
+
+def pytree_parts(part: Part) -> list[Part] | None:
+    """Returns a pytree node's children in JAX's order. Unlike JAX, it takes dicts whose keys cannot be sorted."""
+    path, value = part
+    if nnx.is_variable(value) and not isinstance(value, jax.core.Tracer):
+        return [Part(path, hijax.readable(value).get_raw_value())]
+    if is_leaf(value):
+        return None
+    children = list(_children(path, value))
+    if not children and isinstance(value, dict):
+        return list(_held_parts(path, holders_of(value), with_atoms=True))
+    return children
+
+
+def pytree_and_object_parts(part: Part) -> list[Part] | None:
+    """Also opens plain objects, such as dataclasses."""
+    if not is_leaf(part.value) or nnx.is_variable(part.value):
+        return pytree_parts(part)
+    holders = [] if isinstance(part.value, set | enum.Enum | numbers.Number) else holders_of(part.value)
+    return list(_held_parts(part.path, holders, with_atoms=True)) if holders else None

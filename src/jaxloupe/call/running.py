@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxloupe._compat import arrays
-from jaxloupe.call.holders import ArrayContents, Contents, Holder
-from jaxloupe.call.leaves import RESULT, FlatTrees
-from jaxloupe.call.reach import ATOMS, Part
+from jaxloupe.call.holders import VALUE, ArrayContents, Contents, Holder
+from jaxloupe.call.leaves import RESULT
+from jaxloupe.call.reach import ATOMS, Part, leaves_in, pytree_and_object_parts, pytree_parts
 from jaxloupe.call.resolving import Call, Static
 from jaxloupe.call.snapshot import Snapshot
 from jaxloupe.frameworks import is_leaf, nnx
@@ -28,8 +27,8 @@ def roots_of(call: Call) -> list[Part]:
 def check_concrete(job: str, call: Call) -> None:
     """Refuses a call that cannot be run for real. `job` is the name of the function that was asked to."""
     for argument in call.arguments:
-        for keys, leaf in jax.tree.leaves_with_path(argument.value, is_leaf):
-            name = argument.name + jax.tree_util.keystr(keys)
+        for part in leaves_in(Part((argument.name,), argument.value), pytree_parts):
+            name, leaf = part.name, part.value
             if isinstance(leaf, jax.core.Tracer):
                 raise TypeError(f"{job} needs values, and {name} is a tracer. Call it outside jit and grad.")
             if isinstance(leaf, jax.ShapeDtypeStruct):
@@ -38,6 +37,22 @@ def check_concrete(job: str, call: Call) -> None:
                 raise ValueError(f"{job} needs the values of {name}, which an earlier call took as a donation.")
     if arrays.is_tracing():
         raise TypeError(f"{job} runs the function, so it cannot be called under jit, grad or vmap.")
+
+
+class LeftArray(NamedTuple):
+    """An array that a call has returned or stored."""
+
+    name: str
+    value: Any
+    previous: Any
+    """What was stored there before, or None."""
+
+    @property
+    def is_as_before(self) -> bool:
+        """If so, the call may not have computed it at all: `nnx.jit` writes all state back, changed or not."""
+        if self.previous is None:
+            return False
+        return np.asarray(self.previous).tobytes() == np.asarray(self.value).tobytes()
 
 
 class Trial:
@@ -68,7 +83,7 @@ class Trial:
     def _copy_arrays(self, stack: contextlib.ExitStack) -> None:
         """Puts copies into the user's objects until `stack` closes, since the function may find those by any name."""
         reached = Snapshot(roots_of(self.call), really_runs=True)
-        copies = {key: jnp.copy(value) for key, value in reached.seen.items() if _can_be_donated(value)}
+        copies = {key: copy_of(value) for key, value in reached.seen.items() if _is_live_array(value)}
         self._originals = {id(copy): (copy, reached.seen[key]) for key, copy in copies.items()}
         mutable = {id(watched.holder.owner) for watched in reached.watched}
 
@@ -98,51 +113,58 @@ class Trial:
     def run(self) -> Any:
         """Makes the call, without the marks of `static`."""
         args, kwargs = self.call.split([_unmarked(argument.value) for argument in self.call.arguments])
-        return self.call.fun(*args, **kwargs)
+        result = self.call.fun(*args, **kwargs)
+        if any(isinstance(watched.holder.owner, np.ndarray) for watched in self.snapshot.watched):
+            # JAX may still be reading a NumPy array that is about to be put back.
+            jax.block_until_ready([left.value for left in self.arrays_left(result) if _is_live_array(left.value)])
+        return result
 
-    def arrays_left(self, result: Any) -> Iterator[Part]:
-        """Yields the arrays and floats in the result in JAX's order, and then the arrays that the call has stored."""
-        leaves = [Part(leaf.path, leaf.value) for leaf in FlatTrees([(RESULT, result)], split_nnx=True).leaves]
-        for root in itertools.chain(leaves, self._stored()):
-            if type(root.value) in (float, complex):
-                yield Part(root.path, np.asarray(root.value))
-            yield from (part for part in self.snapshot.new_objects([root]) if _is_array(part.value))
+    def arrays_left(self, result: Any) -> Iterator[LeftArray]:
+        """Yields the arrays and floats in the result in JAX's order, and then those that the call has stored."""
+        for part in self._arrays_in(Part(RESULT, result)):
+            yield LeftArray(part.name, part.value, None)
 
-    def _stored(self) -> Iterator[Part]:
-        """Yields what the call has stored, by argument and then by path."""
-        stored = [part for change in self.snapshot.changes() for part in change.parts()]
-        positions = {argument.name: position for position, argument in enumerate(self.call.arguments)}
-        yield from sorted(stored, key=lambda part: (positions.get(part.path[0], len(positions)), part.path))
-
-    def is_rewritten(self, array: Any) -> bool:
-        """Returns whether the call has stored it in the place of an equal one, as `nnx.jit` does with all state."""
+        stored: list[tuple[Part, Any]] = []
         for change in self.snapshot.changes():
-            for key in change.keys:
-                if change.contents.get(key) is array:
-                    return _is_equal(self.original_of(change.watched.contents.get(key)), array)
-        return False
+            stored += zip(change.parts(), map(change.watched.contents.get, change.keys), strict=True)
+        for path, holder, contents, _ in self.snapshot.watched:
+            if isinstance(holder.owner, jax.Ref):  # It may have been written with what it held already.
+                stored.append((Part(path, holder.owner[...]), contents[VALUE]))
+        positions = {argument.name: position for position, argument in enumerate(self.call.arguments)}
+        stored.sort(key=lambda pair: (positions.get(pair[0].path[0], len(positions)), pair[0].path))
+        for new, old in stored:
+            previous = dict(self._arrays_in(Part(new.path, old)))
+            for part in self._arrays_in(new):
+                yield LeftArray(part.name, part.value, self.original_of(previous.get(part.path)))
+
+    def _arrays_in(self, root: Part) -> Iterator[Part]:
+        for leaf in leaves_in(root, pytree_and_object_parts):
+            if type(leaf.value) in (float, complex):
+                yield Part(leaf.path, np.asarray(leaf.value))
+            yield from (part for part in self.snapshot.new_objects([leaf]) if _is_array(part.value))
 
 
 def _update(holder: Holder, contents: Contents) -> None:
     holder.write(holder.read() | contents)
 
 
-def _can_be_donated(value: Any) -> bool:
+def copy_of(array: Any) -> Any:
+    """Returns an array with a buffer of its own, on the same devices, whichever mesh is set."""
+    if jax.dtypes.issubdtype(array.dtype, jax.dtypes.extended):  # `device_put` does not copy keys, even if told to.
+        return jnp.copy(array)
+    return jax.device_put(array, may_alias=False)
+
+
+def _is_live_array(value: Any) -> bool:
     return isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer) and not value.is_deleted()
 
 
 def _unmarked(tree: Any) -> Any:
-    leaves, treedef = jax.tree.flatten(tree, lambda node: isinstance(node, nnx.node_types()) or is_leaf(node))
-    if not any(isinstance(leaf, Static) for leaf in leaves):
+    if not any(isinstance(leaf.value, Static) for leaf in leaves_in(Part((), tree), pytree_parts)):
         return tree
+    leaves, treedef = jax.tree.flatten(tree, lambda node: isinstance(node, nnx.node_types()) or is_leaf(node))
     return jax.tree.unflatten(treedef, [leaf.value if isinstance(leaf, Static) else leaf for leaf in leaves])
 
 
 def _is_array(value: object) -> bool:
-    return isinstance(value, jax.Array | np.ndarray | np.generic)
-
-
-def _is_equal(old: Any, new: Any) -> bool:
-    if not (isinstance(old, jax.Array) and isinstance(new, jax.Array)):
-        return False
-    return np.asarray(arrays.without_keys(old)).tobytes() == np.asarray(arrays.without_keys(new)).tobytes()
+    return isinstance(value, jax.Array | np.ndarray | np.generic) and not isinstance(value, jax.core.Tracer)

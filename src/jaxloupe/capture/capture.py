@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,15 +16,14 @@ from jaxloupe._compat import jaxprs, jits, rebuilding, tracers
 from jaxloupe._compat.lowering import LoweringConfig
 from jaxloupe.call.frames import frame_at, may_be_users
 from jaxloupe.call.leaves import FlatTrees, Leaf
-from jaxloupe.call.reach import Part, data_and_code_parts, reachable
-from jaxloupe.call.resolving import Call, Static, resolve_call
+from jaxloupe.call.resolving import Call, Static, resolve_call, static
 from jaxloupe.call.running import roots_of
-from jaxloupe.call.snapshot import MAX_CAPTURED_OBJECTS, Snapshot
+from jaxloupe.call.snapshot import Mutation, Snapshot
 from jaxloupe.capture.constants import digests_of_writable_constants
 from jaxloupe.capture.holding import attempts, is_unchanged_by_tracing
 from jaxloupe.capture.interception import make_call, record
 from jaxloupe.capture.origins import OriginReader
-from jaxloupe.capture.outputs import JitOutputs, OutputGroups, Outputs, PlainOutputs
+from jaxloupe.capture.outputs import CopiesMislead, JitOutputs, OutputGroups, Outputs, PlainOutputs
 from jaxloupe.capture.outside_code import OutsideCode, read_outside_code
 from jaxloupe.capture.packages import defining_packages, users_definition
 from jaxloupe.capture.recorder import Recorder
@@ -71,6 +71,9 @@ class Capture:
         return dataclasses.replace(self, origins=self.origins.including(packages))
 
 
+_NewOutputs = Callable[[Call, Sequence[Leaf], Snapshot], Outputs]
+
+
 class PlainCapture(NamedTuple):
     capture: Capture
     inputs: list[Any]
@@ -95,33 +98,79 @@ def capture_with_inputs(call: Call) -> tuple[Capture, list[Any]]:
     flat = _flattened(call, call.splits_nnx)
     plans = attempts(call, flat.leaves)
     for is_traced in plans:
-        attempt = _Attempt(call, flat, is_traced, Recorder(), JitOutputs)
         try:
-            captured = attempt.run()
+            attempt = _traced_attempt(call, flat, is_traced, Recorder, JitOutputs)
             break
         except Exception:  # Code that needs a concrete number can fail in any way at all.
             if is_traced is plans[-1]:
                 raise
-    attempt.recorder.caches.warn(call, captured.traced.jaxpr)
-    return captured, [leaf.value for leaf in attempt.inputs]
+    assert isinstance(attempt.outputs, JitOutputs)
+    stored = attempt.outputs.stored_but_unused(attempt.capture.traced.jaxpr)
+    if stored:
+        attempt = _traced_attempt(call, flat, is_traced, Recorder, functools.partial(JitOutputs, stored=stored))
+    attempt.recorder.caches.warn(call, attempt.capture.traced.jaxpr)
+    return attempt.capture, [leaf.value for leaf in attempt.inputs]
 
 
 @without_full_collections()
 @refusing_overflow()
-def capture_plain_call(call: Call, recorder: Recorder) -> PlainCapture:
+def capture_plain_call(call: Call, new_recorder: Callable[[], Recorder]) -> PlainCapture:
     """Traces a call so that running the Jaxpr, and committing its outputs, does what the call itself would do.
 
     A jitted function is not entered, and Python numbers reach the function as they are.
     """
     assert call.jit is None
-    flat = _flattened(call, split_nnx=True)
-    is_traced = [is_unchanged_by_tracing(leaf.value) for leaf in flat.leaves]
-    attempt = _Attempt(call, flat, is_traced, recorder, PlainOutputs)
-    captured = attempt.run()
-    recorder.caches.warn(call, captured.traced.jaxpr)
+    try:
+        attempt = _plain_attempt(call, new_recorder)
+    except CopiesMislead:
+        attempt = None
+    if attempt is None:  # The function then gets the user's own objects, whose arrays are constants.
+        held = call.with_values([static(argument.value) for argument in call.arguments])
+        attempt = _plain_attempt(held, new_recorder)
     assert isinstance(attempt.outputs, PlainOutputs)
-    inputs = [*rebuilding.closed_over_tracers(captured.traced), *(leaf.value for leaf in attempt.inputs)]
-    return PlainCapture(captured, inputs, attempt.outputs.outcome.commit)
+    traced, outcome = attempt.capture.traced, attempt.outputs.outcome
+    attempt.recorder.caches.warn(call, traced.jaxpr)
+    _refuse_overwritten_constants(call, traced.jaxpr, outcome.changes)
+    inputs = [*rebuilding.closed_over_tracers(traced), *(leaf.value for leaf in attempt.inputs)]
+    return PlainCapture(attempt.capture, inputs, outcome.commit)
+
+
+def _plain_attempt(call: Call, new_recorder: Callable[[], Recorder]) -> _Attempt:
+    try:
+        flat = _flattened(call, split_nnx=True)
+    except ValueError as error:  # As for a dict whose keys cannot be sorted.
+        raise CopiesMislead from error
+    for leaf in flat.leaves:
+        if type(leaf.value) is np.ndarray and not is_unchanged_by_tracing(leaf.value):
+            # JAX remembers its 32-bit copy of an array by identity, though the caller may have filled it anew.
+            leaf.value = leaf.value.view()
+    is_traced = [is_unchanged_by_tracing(leaf.value) for leaf in flat.leaves]
+    return _traced_attempt(call, flat, is_traced, new_recorder, PlainOutputs)
+
+
+def _refuse_overwritten_constants(call: Call, jaxpr: jaxprs.AnyJaxpr, changes: Sequence[Mutation]) -> None:
+    """A Jaxpr refers to a NumPy array itself, and not to what that held at the moment when it was used."""
+    for path, holder, _, _ in (change.watched for change in changes):
+        if not isinstance(holder.owner, np.ndarray):
+            continue
+        constants = (jaxprs.data_of(constant) for body in jaxprs.nested(jaxpr) for constant in body.constants)
+        if any(isinstance(data, np.ndarray) and np.may_share_memory(data, holder.owner) for data in constants):
+            raise ValueError(
+                f"{call.name} writes to the NumPy array {''.join(path)} and also computes with it, and a trace cannot"
+                " keep the order of the two. Give JAX a `.copy()` of it."
+            )
+
+
+def _traced_attempt(
+    call: Call, flat: FlatTrees, is_traced: list[bool], new_recorder: Callable[[], Recorder], outputs: _NewOutputs
+) -> _Attempt:
+    """Traces once more if the function changes an NNX model that is no argument, as the plain call may."""
+    try:
+        return _Attempt(call, flat, is_traced, new_recorder(), outputs, borrows_models=False)
+    except Exception as error:
+        if call.jit is not None or not nnx.is_trace_level_error(error):
+            raise
+    return _Attempt(call, flat, is_traced, new_recorder(), outputs, borrows_models=True)
 
 
 def _flattened(call: Call, split_nnx: bool) -> FlatTrees:
@@ -144,19 +193,28 @@ class _Attempt:
     """One trace of a call, in which some leaves of the arguments are traced and the others held."""
 
     def __init__(
-        self, call: Call, flat: FlatTrees, is_traced: list[bool], recorder: Recorder, outputs: type[Outputs]
+        self,
+        call: Call,
+        flat: FlatTrees,
+        is_traced: list[bool],
+        recorder: Recorder,
+        outputs: _NewOutputs,
+        *,
+        borrows_models: bool,
     ) -> None:
-        self._call, self._flat, self._is_traced = call, flat, is_traced
+        """With `borrows_models`, the trace may change the user's own NNX objects, which are put back afterwards."""
+        self._call, self._flat, self._is_traced, self._borrows_models = call, flat, is_traced, borrows_models
         self.inputs = list(itertools.compress(flat.leaves, is_traced))
         self._held = [leaf for leaf, traced in zip(flat.leaves, is_traced, strict=True) if not traced]
         self.recorder = recorder
         unreached = [leaf.value for leaf in self.inputs if isinstance(leaf.value, np.ndarray)]
         self._snapshot = Snapshot(roots_of(call), really_runs=False, ignoring=unreached)
         self.outputs = outputs(call, self.inputs, self._snapshot)
+        self.capture = self._captured()
 
-    def run(self) -> Capture:
+    def _captured(self) -> Capture:
         call = self._call
-        with self._snapshot, nnx.explaining_captured_state(self._uncarried_models):
+        with self._snapshot:
             traced = record(self.recorder, lambda: self._traced(self._evaluate))
         paths = self._paths_by_variable(traced)
         # Tags name arrays by the ids of this trace's variables, so it must live as long as the capture.
@@ -206,20 +264,8 @@ class _Attempt:
         arguments = self._flat.rebuild(values)
         for argument, tree in zip(self._call.arguments, arguments.trees, strict=True):
             self.recorder.name_argument(argument.name, tree)
-        return self.outputs.collect(lambda: make_call(self._call, arguments.trees), arguments, arrays)
-
-    def _uncarried_models(self) -> list[str]:
-        """Returns the names of the outermost NNX objects that are closed over, or are inside plain objects."""
-        arguments = [argument.value for argument in self._call.arguments]
-        carried = set(map(id, jax.tree.leaves(arguments, lambda node: isinstance(node, nnx.node_types()))))
-
-        def parts_outside_models(part: Part) -> Iterable[Part]:
-            return () if isinstance(part.value, nnx.node_types()) else data_and_code_parts(part)
-
-        parts = itertools.islice(reachable(roots_of(self._call), parts_outside_models), MAX_CAPTURED_OBJECTS)
-        return [
-            part.name for part in parts if isinstance(part.value, nnx.node_types()) and id(part.value) not in carried
-        ]
+        with nnx.borrowed_by_current_trace(self._snapshot.seen.values() if self._borrows_models else ()):
+            return self.outputs.collect(lambda: make_call(self._call, arguments.trees), arguments, arrays)
 
     def _without_hijax(self, traced: jax.stages.Traced) -> jax.stages.Traced:
         """Returns the program as JAX lowers it, where reading or writing a Variable is no operation any more."""

@@ -9,4 +9,6 @@ from jaxloupe.capture.packages import defining_packages
 
 
 def marked_call(call: Call, *, marks_lines: bool) -> PlainCapture:
-    return capture_plain_call(call, LineMarker(defining_packages(call)) if marks_lines else ModuleMarker())
+    if marks_lines:
+        return capture_plain_call(call, lambda: LineMarker(defining_packages(call)))
+    return capture_plain_call(call, ModuleMarker)

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
 from jax.tree_util import SequenceKey
 
+from jaxloupe import frameworks
+from jaxloupe._compat import jaxprs, stacks
 from jaxloupe.call.copies import Copies
 from jaxloupe.call.leaves import RESULT, FlatTrees, Leaf, Rebuilt
 from jaxloupe.call.outcome import Outcome, carried_changes
-from jaxloupe.call.reach import Part
+from jaxloupe.call.reach import Part, leaves_in, pytree_parts
 from jaxloupe.call.resolving import Call
+from jaxloupe.call.running import roots_of
 from jaxloupe.call.snapshot import Snapshot
 from jaxloupe.capture.holding import PYTHON_NUMBERS, is_traceable
 from jaxloupe.capture.shardings import ShardingPrefix, Slot
@@ -45,6 +48,10 @@ class Outputs(abc.ABC):
         return groups
 
 
+class CopiesMislead(Exception):
+    """The function would not behave on copies of its arguments as it does on the user's own objects."""
+
+
 class PlainOutputs(Outputs):
     """Every tracer that the call returns or stores, so that `outcome` can be committed."""
 
@@ -53,8 +60,12 @@ class PlainOutputs(Outputs):
     def collect(self, make_call: Callable[[], Any], arguments: Rebuilt, tracers: Sequence[Any]) -> OutputGroups:
         originals = [Part((argument.name,), argument.value) for argument in self._call.arguments]
         copies = Copies(originals, arguments.trees)
+        if not copies.are_faithful:
+            raise CopiesMislead
         with nnx.tracers_as_data():
             self.outcome = Outcome(make_call(), copies, self._snapshot)
+        if self.outcome.changes and copies.has_aliases(roots_of(self._call)):
+            raise CopiesMislead
         self.paths = [output.path for output in self.outcome.outputs]
         return ([output.value for output in self.outcome.outputs],)
 
@@ -62,8 +73,11 @@ class PlainOutputs(Outputs):
 class JitOutputs(Outputs):
     """The result in JAX's order, and then the state that the call has changed, with the shardings of the user's jit."""
 
-    def __init__(self, call: Call, inputs: Sequence[Leaf], snapshot: Snapshot) -> None:
+    def __init__(self, call: Call, inputs: Sequence[Leaf], snapshot: Snapshot, stored: Collection[Path] = ()) -> None:
+        """`stored` are the paths, outside the result and NNX state, whose new arrays are outputs too."""
         super().__init__(call, inputs, snapshot)
+        self._stored_outputs = stored
+        self._stored_variables: dict[Path, object] = {}
         self._in_shardings = self._spread_in_shardings()
         self._out_prefix = ShardingPrefix(call.jit and call.jit.out_shardings, "out_shardings")
         # Shardings must be given before the outputs are known, so outputs are returned in one group for each.
@@ -96,7 +110,9 @@ class JitOutputs(Outputs):
         groups[None, None] += self._in_plain_objects(leaves)
         for leaf, sharding in self._changed_nnx_state(arguments, tracers, results):
             groups[None, sharding].append(Part(leaf.path, leaf.value))
-        groups[None, None] += self._stored_in_arguments()
+        stored = self._stored(arguments)
+        self._stored_variables = {part.path: stacks.primal_of(part.value) for part in stored}
+        groups[None, None] += [part for part in stored if part.path in self._stored_outputs]
         self.paths = [part.path for group in groups.values() for part in group]
         return tuple([part.value for part in group] for group in groups.values())
 
@@ -117,12 +133,28 @@ class JitOutputs(Outputs):
             )
         return arrays
 
-    def _stored_in_arguments(self) -> list[Part]:
-        """Returns the arrays that the call has put into plain objects among its arguments. A jit would lose them."""
-        if self._call.jit is not None:
+    def _stored(self, arguments: Rebuilt) -> list[Part]:
+        """Returns the arrays in the arguments' dicts and lists, and those that the call has put anywhere else."""
+        if self._call.jit is not None:  # It would lose them.
             return []
-        changes = [change for change in carried_changes(self._snapshot) if change.watched.is_argument]
-        return self._arrays_in([part for change in changes for part in change.parts()])
+        parts = [part for change in carried_changes(self._snapshot) for part in change.parts()]
+        for argument, tree in zip(self._call.arguments, arguments.trees, strict=True):
+            parts += leaves_in(Part((argument.name,), tree), _outside_models)
+        return self._arrays_in(parts)
+
+    def stored_but_unused(self, jaxpr: jaxprs.AnyJaxpr) -> set[Path]:
+        """Returns where the call has stored arrays that no output needs, and whose work would so count as dead code."""
+        program = jaxprs.opened(jaxpr)
+        needed = set(map(id, (*program.invars, *program.outvars)))
+        if needed.issuperset(map(id, self._stored_variables.values())):
+            return set()
+        made: set[int] = set()
+        for eqn in reversed(program.eqns):
+            made.update(map(id, eqn.outvars))
+            if eqn.effects or not needed.isdisjoint(map(id, eqn.outvars)):
+                needed.update(map(id, eqn.invars))
+        unused = made - needed
+        return {path for path, variable in self._stored_variables.items() if id(variable) in unused}
 
     def _arrays_in(self, parts: Sequence[Part]) -> list[Part]:
         tracers = self._snapshot.tracers_in(parts)
@@ -155,3 +187,8 @@ class JitOutputs(Outputs):
         changed = [[(path, value) for path, value in group if inputs.get(path) is not value] for group in named]
         self.paths = [path for group in changed for path, _ in group]
         return tuple([value for _, value in group] for group in changed)
+
+
+def _outside_models(part: Part) -> list[Part] | None:
+    """Opens pytrees other than models, which are immutable or have their state among the outputs already."""
+    return [] if isinstance(part.value, (*frameworks.module_types(), *nnx.node_types())) else pytree_parts(part)

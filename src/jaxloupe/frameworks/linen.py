@@ -25,6 +25,12 @@ def module_types() -> tuple[type, ...]:
     return (api().Module,) if hasattr(api(), "Module") else ()
 
 
+def scope_types() -> tuple[type, ...]:
+    """Returns the class in which a bound module keeps its variables, and the names that it has used."""
+    scope = sys.modules.get("flax.core.scope")
+    return (scope.Scope,) if hasattr(scope, "Scope") else ()  # type: ignore[union-attr]
+
+
 def path_of(module: Any, running: Sequence[Any]) -> tuple[str, ...]:
     """Returns the class of the module that was applied, and the names from there. `running` are those around it."""
     modules: list[Any] = [other for other in (*running, module) if isinstance(other, module_types())]

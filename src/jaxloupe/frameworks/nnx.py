@@ -17,7 +17,6 @@ from jax.sharding import NamedSharding
 from jaxloupe._compat import arrays
 from jaxloupe.core.functions import closure_of, frames_from
 from jaxloupe.core.order import post_order
-from jaxloupe.core.units import first_few
 from jaxloupe.frameworks.axes import AxisChange
 
 TRACE_STATE = "_pytree__state"
@@ -49,32 +48,54 @@ def is_variable(value: object) -> bool:
     return isinstance(value, variable_types())
 
 
-def check_mutable(node: object) -> None:
+def _is_plain_node(value: object) -> bool:
+    """Unlike `isinstance`, it leaves out hijax Variables, which belong to no trace."""
+    return issubclass(type(value), node_types())
+
+
+def check_mutable(node: Any) -> None:
     """Raises NNX's own error if `node` is one of its objects, and was made outside the current transformation."""
-    if issubclass(type(node), node_types()[:1]):
-        node._check_valid_context(lambda: f"Cannot mutate {type(node).__name__} from a different trace level")  # type: ignore[attr-defined]
+    if not _is_plain_node(node):
+        return
+    if is_variable(node):
+        node._check_can_update()
+    else:
+        node._check_valid_context(lambda: f"Cannot mutate {type(node).__name__} from a different trace level")
 
 
-@contextlib.contextmanager
-def explaining_captured_state(names: Callable[[], list[str]]) -> Iterator[None]:
-    """NNX refuses a change to an object from outside the trace. This adds the `names` of those that there are."""
-    try:
-        yield
-    except getattr(sys.modules.get("flax.errors"), "TraceContextError", ()) as error:
-        if outside := names():
-            error.add_note(
-                f"The function reaches {first_few(outside, 3)} without being given it in a pytree, so a trace cannot"
-                " carry a change to it. Pass it as an argument."
-            )
-        raise
+def set_raw_value(variable: Any, value: Any) -> None:
+    """Sets it whichever trace the Variable belongs to."""
+    variable.set_raw_value(value, _unsafe_bypass_check=True)
+
+
+def _trace_state_name(node: object) -> str:
+    return "_trace_state" if is_variable(node) else TRACE_STATE
 
 
 def move_to_current_trace(node: object) -> None:
-    """NNX objects can be changed only in the trace that made them. This lets one that has outlived it be changed."""
-    if issubclass(type(node), variable_types()):
-        object.__setattr__(node, "_trace_state", type(node._trace_state)())  # type: ignore[attr-defined]
-    elif issubclass(type(node), node_types()):
-        vars(node)[TRACE_STATE] = type(vars(node)[TRACE_STATE])()
+    """NNX objects can be changed only in the trace that made them. This lets one be changed in the current trace."""
+    if _is_plain_node(node):
+        name = _trace_state_name(node)
+        object.__setattr__(node, name, type(getattr(node, name))())
+
+
+@contextlib.contextmanager
+def borrowed_by_current_trace(objects: Iterable[object]) -> Iterator[None]:
+    """Inside it, the current trace can change the NNX objects among these. The caller must undo those changes."""
+    nodes = [node for node in objects if _is_plain_node(node) and hasattr(node, _trace_state_name(node))]
+    states = [getattr(node, _trace_state_name(node)) for node in nodes]
+    try:
+        for node in nodes:
+            move_to_current_trace(node)
+        yield
+    finally:
+        for node, state in zip(nodes, states, strict=True):
+            object.__setattr__(node, _trace_state_name(node), state)
+
+
+def is_trace_level_error(error: BaseException) -> bool:
+    """Returns whether it is NNX's refusal to change an object from outside the trace."""
+    return isinstance(error, getattr(sys.modules.get("flax.errors"), "TraceContextError", ()))
 
 
 def is_state_type(cls: type) -> bool:

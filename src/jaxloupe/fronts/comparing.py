@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+import io
+import random
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from jaxloupe.analysis.values.comparing import Deviation, Endings, Output, deviation_table, outputs_in, paired
 from jaxloupe.analysis.values.results import (
@@ -18,14 +22,19 @@ from jaxloupe.analysis.values.results import (
 )
 from jaxloupe.analysis.values.taps import MAX_TRIPS, By, Taps
 from jaxloupe.analysis.values.watcher import Plan
+from jaxloupe.call.reach import Part, data_and_code_parts, pytree_parts, reachable
 from jaxloupe.call.resolving import Call, resolve_call
-from jaxloupe.call.running import Trial, check_concrete
+from jaxloupe.call.running import Trial, check_concrete, roots_of
+from jaxloupe.call.snapshot import without_records
 from jaxloupe.capture.marked_call import marked_call
 from jaxloupe.core.nesting import refusing_overflow, room_to_nest
 from jaxloupe.core.origin import Path
 from jaxloupe.core.table import Table
+from jaxloupe.core.units import first_few
 from jaxloupe.frameworks import nnx
 from jaxloupe.run.inputs import captured_refs, restoring
+
+_STREAMS = (Iterator, random.Random, np.random.Generator, np.random.RandomState)
 
 
 class _WatchedRun(NamedTuple):
@@ -70,7 +79,24 @@ def compare(f: Callable[..., Any], g: Callable[..., Any], /, *args: Any, **kwarg
         watched_result=compare_leaves(ours.result, theirs.result),
         state=compare_states(our_state, their_state) if has_state else None,
     )
-    return deviation_table(ours.outputs, theirs.outputs, endings, list(dict.fromkeys(ours.notes + theirs.notes)))
+    notes = list(dict.fromkeys(ours.notes + theirs.notes))
+    if endings.result.distance.error or (endings.state and endings.state.distance.error):
+        notes += _notes_on_streams(calls)
+    return deviation_table(ours.outputs, theirs.outputs, endings, notes)
+
+
+def _notes_on_streams(calls: list[Call]) -> list[str]:
+    """An iterator or a random generator cannot be put back, so each run gets other values from it."""
+    roots = [root for call in calls for root in roots_of(call)]
+    parts = reachable(roots, functools.partial(without_records, data_and_code_parts))
+    streams = [part.name for part in parts if _is_stream(part.value)]
+    if not streams:
+        return []
+    return [f"It is not sure that the functions differ: each run that reads {first_few(streams, 3)} gets other values."]
+
+
+def _is_stream(value: object) -> bool:
+    return isinstance(value, _STREAMS) and not isinstance(value, io.IOBase)
 
 
 def _watched_run(call: Call, by: By) -> _WatchedRun:
@@ -103,5 +129,5 @@ def _plain_run(call: Call, refs: list[Any], paths: dict[int, Path]) -> tuple[Lea
 
 
 def _has_stateful_objects(arguments: Any) -> bool:
-    stateful = (jax.Ref, *nnx.node_types())
-    return any(isinstance(leaf, stateful) for leaf in jax.tree.leaves(arguments, lambda x: isinstance(x, stateful)))
+    parts = reachable([Part((), arguments)], lambda part: pytree_parts(part) or ())
+    return any(isinstance(part.value, (jax.Ref, *nnx.node_types())) for part in parts)

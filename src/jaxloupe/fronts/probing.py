@@ -99,6 +99,8 @@ class _Probing:
                 if kept is not None:
                     wiring = self._wiring(marked.capture, taps, kept)
                     outputs, readings = self._runner(marked.capture, taps, wiring)(marked.inputs)
+                    if marked.capture.traced.jaxpr.effects and not arrays.is_tracing():
+                        jax.effects_barrier()  # A callback may write to the objects that are about to be committed.
                     return marked.commit(outputs), Values(wiring, readings)
         raise AssertionError("With lines marked, every name is found or refused.")
 

@@ -17,7 +17,7 @@ from jaxloupe.analysis.nans.report import NanReport
 from jaxloupe.analysis.nans.runner import Runner
 from jaxloupe.call.reach import data_and_code_parts, reachable
 from jaxloupe.call.resolving import Call, resolve_call
-from jaxloupe.call.running import Trial, check_concrete, roots_of
+from jaxloupe.call.running import LeftArray, Trial, check_concrete, roots_of
 from jaxloupe.capture.capture import Capture, capture_plain_call, capture_with_inputs
 from jaxloupe.capture.recorder import Recorder
 from jaxloupe.errors import JaxloupeError
@@ -79,20 +79,21 @@ def _find(
     may_donate = entered.jit is None or any(argument.donated for argument in entered.arguments)
     with jax.debug_nans(False), jax.debug_infs(False):
         with Trial(plain, may_donate=may_donate) as trial, np.errstate(all="ignore"):
-            outputs = trial.arrays_left(trial.run())
-            suspects = (part for part in outputs if set(symptoms).intersection(symptoms_of(part.value)))
-            made = ((part.name, part.value) for part in suspects if not trial.is_rewritten(part.value))
-            sighting = _first_sighting(made, symptoms)
-        if sighting is None:
-            return None
+            suspect = _first_suspect(trial.arrays_left(trial.run()), symptoms)
+            if suspect is None:
+                return None
+            sighting = _first_sighting([(suspect.name, suspect.value)], symptoms)
+            assert sighting is not None
         if entered.jit is None:
             explanation = _explain_eager_call(plain, sighting, symptoms)
         else:
             explanation = _explain(entered, *capture_with_inputs(entered), sighting, symptoms)
+    if suspect.is_as_before:  # Only the trace tells whether it is an output at all.
+        return explanation.report if explanation else None
     if explanation is None:
         raise JaxloupeError(
-            f"{plain.name} gives {sighting.noun} in {sighting}, but none when it runs operation by operation."
-            " XLA's fusions round differently, or the function does not give the same result twice."
+            f"{plain.name} gives {sighting.noun} in {sighting}, but none when it runs operation by operation. It was"
+            " there before, or XLA's fusions round differently, or the function does not give the same result twice."
         )
     if explanation.is_of_sighting:
         return explanation.report
@@ -109,12 +110,23 @@ def _explain_eager_call(call: Call, sighting: _Sighting, symptoms: Sequence[Symp
     If the NaN is then a constant, it was among those or was made from them, and tracing them tells where.
     """
     with np.errstate(all="ignore"):
-        capture, inputs, _ = capture_plain_call(call, Recorder())
+        capture, inputs, _ = capture_plain_call(call, Recorder)
     exact = _explain(call, capture, inputs, sighting, symptoms)
     if exact is not None and exact.is_of_sighting and exact.report.primitive != "constant":
         return exact
     rounded = _explain(call, *capture_with_inputs(call), sighting, symptoms)
     return rounded if rounded is not None and rounded.is_of_sighting else exact
+
+
+def _first_suspect(arrays: Iterable[LeftArray], symptoms: Sequence[Symptom]) -> LeftArray | None:
+    """Returns the first array with a symptom that the call has surely made, or else the first with one at all."""
+    fallback = None
+    for array in arrays:
+        if set(symptoms).intersection(symptoms_of(array.value)):
+            if not array.is_as_before:
+                return array
+            fallback = fallback or array
+    return fallback
 
 
 def _first_sighting(outputs: Iterable[tuple[str, Any]], symptoms: Sequence[Symptom]) -> _Sighting | None:

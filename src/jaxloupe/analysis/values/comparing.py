@@ -187,6 +187,8 @@ def _remarks(endings: Endings, jumps: Sequence[Deviation]) -> Iterator[str]:
         yield "That does not reach the result. The two may only hold their values in another order or scale."
     if endings.state and endings.state.mismatch:
         yield f"The states differ in structure or shape: {endings.state.mismatch}."
+    elif endings.state and endings.state.worst:
+        yield f"The states differ most in {''.join(endings.state.worst)}."
     if endings.result.mismatch:
         yield f"The results differ in structure or shape: {endings.result.mismatch}."
     elif plain > _NOTABLE_RATIO * watched:

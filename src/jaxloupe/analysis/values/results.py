@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
+import inspect
 import math
-import numbers
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from jaxloupe import frameworks
 from jaxloupe.analysis.values.distances import Distance, distance
-from jaxloupe.call.holders import MISSING, holders_of
+from jaxloupe.call.holders import MISSING
 from jaxloupe.call.leaves import RESULT
-from jaxloupe.call.reach import Part, pytree_children
+from jaxloupe.call.reach import ATOMS, Part, leaves_in, pytree_and_object_parts
 from jaxloupe.call.running import Trial
 from jaxloupe.core.functions import closure_of
 from jaxloupe.core.origin import Path
-from jaxloupe.frameworks import hijax, is_leaf, nnx
+from jaxloupe.frameworks import is_leaf, nnx
 
 Leaves = dict[Path, Any]
 
@@ -40,80 +43,92 @@ class Comparison(NamedTuple):
     distance: Distance
     """That of the leaves that are furthest apart. It is infinite if there is a mismatch."""
     mismatch: Incomparable | None = None
+    worst: Path = ()
+    """The path of the leaf with the largest error."""
 
 
 class StateChanges(NamedTuple):
     before: Leaves
     after: Leaves
+    first_filled: set[Path]
+    """Places outside the arguments that had no array before, such as a cache."""
 
 
 def result_leaves(result: Any) -> Leaves:
-    return dict(_leaves(Part(RESULT, result), ()))
+    return _leaves(Part(RESULT, result))
 
 
 def state_changes(trial: Trial, paths: Mapping[int, Path]) -> StateChanges:
     """Returns the leaves that a call has changed. `paths` names objects, by their ids, as the other call does."""
-    state = StateChanges({}, {})
+    state = StateChanges({}, {}, set())
     for change in trial.snapshot.changes():
         path, holder, before, is_argument = change.watched
         for key in change.keys:
             if nnx.is_bookkeeping(str(key)):
                 continue
             key_path = holder.path_of(paths.get(id(holder.owner), path), key)
-            old, new = (dict(_leaves(Part(key_path, side.get(key, MISSING)), ())) for side in (before, change.contents))
-            if not is_argument:  # A global that gets its first array is a cache, and one without arrays a log.
-                old = {leaf_path: leaf for leaf_path, leaf in old.items() if hasattr(leaf, "shape")}
-                new = {leaf_path: leaf for leaf_path, leaf in new.items() if leaf_path in old}
+            old, new = (_state_leaves(Part(key_path, side.get(key)), is_argument) for side in (before, change.contents))
             state.before.update(zip(old, map(trial.original_of, old.values()), strict=True))
             state.after.update(dict.fromkeys(old, MISSING) | new)
+            state.first_filled.update(() if is_argument else new.keys() - old.keys())
     return state
 
 
-def _leaves(part: Part, around: tuple[int, ...]) -> Iterator[Part]:
-    """Yields the leaves of pytrees and of plain objects. `around` has the ids of the objects that this one is in."""
-    path, value = part
-    if value is None or value is MISSING or id(value) in around:
-        return
-    if isinstance(value, jax.Ref | np.ndarray):  # These are about to be put back as they were.
-        yield Part(path, value[...].copy())
-        return
-    inner = _inner_parts(part)
-    if inner is None:
-        yield part
-    for child in inner or ():
-        yield from _leaves(child, (*around, id(value)))
+def _state_leaves(part: Part, is_argument: bool) -> Leaves:
+    """A function that is stored is no state. Nor is a number or a string outside the arguments, which is a log."""
+    leaves = _leaves(part)
+    if is_argument:
+        return {path: leaf for path, leaf in leaves.items() if not callable(leaf) and not inspect.iscode(leaf)}
+    return {path: leaf for path, leaf in leaves.items() if isinstance(leaf, jax.Array | np.ndarray)}
 
 
-def _inner_parts(part: Part) -> list[Part] | None:
+def _leaves(root: Part) -> Leaves:
+    leaves = {}
+    for path, value in leaves_in(root, _parts_to_compare):
+        # What is written in place is about to be put back as it was.
+        leaves[path] = value[...].copy() if isinstance(value, jax.Ref | np.ndarray) else value
+    return leaves
+
+
+def _parts_to_compare(part: Part) -> list[Part] | None:
     """Returns None for a leaf."""
     path, value = part
-    if nnx.is_variable(value):
-        return [Part(path, hijax.readable(value).get_raw_value())]
-    if not is_leaf(value):
-        return [Part((*path, step), child) for step, child in pytree_children(value)]
     if isinstance(value, types.FunctionType):  # Each run may make its own, from the same code.
         closure = [Part((*path, f".<{name}>"), inner) for name, inner in closure_of(value).items()]
         return [Part(path, value.__code__), *closure]
-    holders = [] if isinstance(value, set | numbers.Number) else holders_of(value)
-    parts = [Part(holder.path_of(path, key), inner) for holder in holders for key, inner in holder.read().items()]
-    return parts if holders else None
+    if type(value) is functools.partial:
+        return [Part((*path, f".{name}"), getattr(value, name)) for name in ("func", "args", "keywords")]
+    parts = pytree_and_object_parts(part)
+    if parts is not None and dataclasses.is_dataclass(value) and not is_leaf(value):
+        # Its static fields are no children, but they are part of what it means.
+        fields = frameworks.attributes(value).items()
+        parts += [Part((*path, f".{name}"), field) for name, field in fields if type(field) in ATOMS]
+    return parts
 
 
 def compare_states(ours: StateChanges, theirs: StateChanges) -> Comparison:
-    """What only one call has changed is compared with the value that it had before."""
+    """What only one call has changed is compared with the value that it had before. A cache of one is left out."""
     before = ours.before | theirs.before
-    return compare_leaves(before | ours.after, before | theirs.after)
+    left_out = ours.first_filled ^ theirs.first_filled
+
+    def final(state: StateChanges) -> Leaves:
+        return {path: leaf for path, leaf in (before | state.after).items() if path not in left_out}
+
+    return compare_leaves(final(ours), final(theirs))
 
 
 def compare_leaves(ours: Leaves, theirs: Leaves) -> Comparison:
     error = largest = 0.0
+    worst: Path = ()
     for path in ours | theirs:
         a, b = ours.get(path, MISSING), theirs.get(path, MISSING)
         apart = _distance_of_leaves(a, b)
         if apart is None:
-            return Comparison(Distance(math.inf, math.inf), Incomparable(path, a, b))
-        error, largest = max(error, apart.error), max(largest, apart.largest)
-    return Comparison(Distance(error, largest))
+            return Comparison(Distance(math.inf, math.inf), Incomparable(path, a, b), path)
+        if apart.error > error:
+            error, worst = apart.error, path
+        largest = max(largest, apart.largest)
+    return Comparison(Distance(error, largest), None, worst)
 
 
 def _distance_of_leaves(a: Any, b: Any) -> Distance | None:
@@ -121,7 +136,10 @@ def _distance_of_leaves(a: Any, b: Any) -> Distance | None:
         return Distance(0.0, 0.0)
     if _is_numeric(a) and _is_numeric(b):
         return distance([a], [b])
-    is_equal = np.array_equal(a, b) if isinstance(a, np.ndarray) else a == b
+    try:
+        is_equal = np.array_equal(a, b) if isinstance(a, np.ndarray) else a == b
+    except (TypeError, ValueError):  # A library's object may compare the arrays in it.
+        return None
     return Distance(0.0, 0.0) if is_equal is True else None
 
 

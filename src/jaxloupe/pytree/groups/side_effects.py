@@ -45,7 +45,6 @@ class SideEffectGuard:
         for change in changes_in(snapshot.watched):
             watched = change.watched
             if isinstance(watched.holder, ArrayContents):
-                watched.holder.write(watched.contents)  # The snapshot would restore only an argument.
                 self._refuse_change("".join(watched.path))
             for key, new in zip(change.keys, change.parts(), strict=True):
                 class_default = getattr(type(watched.holder.owner), str(key), None)
