@@ -285,3 +285,17 @@ def test_a_generator_that_is_left_with_a_tracer_is_named():
     keys = split(jax.random.key(0))
     with pytest.warns(UserWarning, match="a tracer in the generator keys"):
         jl.trace(lambda: jax.random.normal(next(keys)))
+
+
+def test_numpy_integers_are_summed_by_numpy_and_new_ones_compile_nothing():
+    probed = jl.probe(lambda counts, x: x * counts * (counts.sum() > 0), by="line")
+    probed(np.int32([1, 2]), X)
+    with jl.watch_compiles() as watch:
+        assert probed(np.int32([2**30, 2**30]), X)[0].tolist() == [2**30, 2**31]
+    assert not sum(row.compiles for row in watch.table())
+
+
+def test_a_profile_leaves_a_donated_key_alone():
+    key = jax.random.key(0)
+    jl.profile(jax.jit(lambda key: jax.random.fold_in(key, 1), donate_argnums=0), key)
+    assert not key.is_deleted()

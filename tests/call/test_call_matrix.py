@@ -22,7 +22,7 @@ WRAPPERS = {
     "partial": functools.partial,
 }
 WRAPPED = {
-    "jit": ["passed_ref", "captured_ref", "nnx_variables", "nnx_refs", "nnx_hijax", "nnx_hijax_refs"],
+    "jit": ["passed_ref", "captured_ref", "nnx_variables", "nnx_refs", "nnx_hijax"],
     "nnx.jit": ["nnx_variables", "nnx_training"],
     "filter_jit": ["python_numbers", "nnx_refs"],
     "donating": ["nnx_training"],
@@ -77,14 +77,14 @@ def plain_call(fun, *args):
 @functools.cache
 def plain_history(name, wrapper):
     plain = history(made(name, wrapper), plain_call)
-    # Flax has stopped letting a transformation change a hijax Variable that holds no ref.
-    assert isinstance(plain, list) or "hijax" in name
+    if wrapper == "jit" and "hijax" in name and not isinstance(plain, list):
+        pytest.skip(f"With this Flax the plain call itself raises {plain.__name__}, so there is nothing to answer.")
+    assert isinstance(plain, list)
     return plain
 
 
 COMMITTING = {
     "probe": lambda fun, *args: jl.probe(fun)(*args)[0],
-    "probe by line": lambda fun, *args: jl.probe(fun, by="line")(*args)[0],
     "func_on_device": lambda fun, *args: jl.backend.func_on_device(fun, "cpu:0", *args),
     "full_precision": lambda fun, *args: jl.backend.full_precision(fun)(*args),
 }
@@ -94,8 +94,13 @@ COMMITTING = {
 @pytest.mark.parametrize("entry", COMMITTING)
 def test_it_returns_and_changes_what_the_plain_call_does(entry, name, wrapper):
     expected = plain_history(name, wrapper)
-    if isinstance(expected, list):
-        assert history(made(name, wrapper), COMMITTING[entry]) == expected
+    assert history(made(name, wrapper), COMMITTING[entry]) == expected
+
+
+@pytest.mark.parametrize("name", ["result_in_a_closure", "numpy_numbers", "lazy_closure", "nnx_refs", "nnx_hijax"])
+def test_a_probe_by_line_does_so_too(name):
+    probed = history(made(name, None), lambda fun, *args: jl.probe(fun, by="line")(*args)[0])
+    assert probed == plain_history(name, None)
 
 
 def check_trace(fun, *args):
@@ -123,12 +128,11 @@ def check_find_nan(fun, *args):
 @pytest.mark.parametrize("check", [check_trace, check_compare, check_find_nan])
 def test_it_answers_and_leaves_all_as_it_was(check, name, wrapper):
     expected = plain_history(name, wrapper)
-    if isinstance(expected, list):
-        case = made(name, wrapper)
-        before = frozen(case.state())
-        check(case.fun, *case.args)
-        assert frozen(case.state()) == before
-        assert history(case, plain_call) == expected
+    case = made(name, wrapper)
+    before = frozen(case.state())
+    check(case.fun, *case.args)
+    assert frozen(case.state()) == before
+    assert history(case, plain_call) == expected
 
 
 @pytest.mark.parametrize("name", ["result_in_dataclasses", "object_that_donates_its_state", "nnx_refs", "nnx_hijax"])

@@ -10,6 +10,7 @@ import jax
 from jaxloupe._compat.private import guarded, private_module
 
 core = private_module("jax._src.core")
+partial_eval = private_module("jax._src.interpreters.partial_eval")
 
 
 @guarded
@@ -32,4 +33,4 @@ def has_hijax(jaxpr: Any) -> bool:
 @guarded
 def without_hijax(traced: jax.stages.Traced) -> Any:
     """Returns the closed Jaxpr in which values of user-defined types have become plain arrays."""
-    return traced.lojax.jaxpr
+    return partial_eval.lower_jaxpr2(traced.jaxpr)

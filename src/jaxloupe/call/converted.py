@@ -114,7 +114,7 @@ def _converted_back(
         # The user's own objects stay whole. A change inside one is a mutation of its own.
         return jax.tree.flatten(tree, lambda node: id(node) in originals or nnx.is_variable(node) or is_leaf(node))
 
-    contents = dict(change.contents)
+    contents = dict(change.after)
     for key in set(change.keys).intersection(contents):
         contents[key] = substitute(contents[key])
         (leaves, treedef), (old_leaves, old_treedef) = map(flattened, (contents[key], change.watched.contents.get(key)))
@@ -122,4 +122,4 @@ def _converted_back(
         converted = list(map(convert_back, leaves, replaced))
         if any(new is not leaf for new, leaf in zip(converted, leaves, strict=True)):
             contents[key] = jax.tree.unflatten(treedef, converted)
-    return change._replace(contents=contents)
+    return change._replace(after=contents)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from jaxloupe.call.holders import Holder, holders_of
@@ -60,16 +60,17 @@ class Copies:
             for (step, child), (_, copied_child) in zip(pytree_children(value), pytree_children(copy), strict=False):
                 yield Part((*path, step), child), copied_child
 
-    def changes(self) -> list[Mutation]:
+    def changes(self, is_wanted: Callable[[Any], bool] = lambda copy: True) -> list[Mutation]:
         """Returns what has happened to the copies, as changes that are yet to be made to the originals."""
-        return [self._for_original(change) for change in changes_in(self._watched)]
+        wanted = [watched for watched in self._watched if is_wanted(watched.holder.owner)]
+        return [self._for_original(change) for change in changes_in(wanted)]
 
     def _for_original(self, change: Mutation) -> Mutation:
         path, copy_holder, copied, _ = change.watched
         holder = self._original_holders[copy_holder]
         before = holder.read()
         changed = set(change.keys)
-        after = {key: value if key in changed else before.get(key, value) for key, value in change.contents.items()}
+        after = {key: value if key in changed else before.get(key, value) for key, value in change.after.items()}
         after |= {key: value for key, value in before.items() if key not in copied and key not in after}
         return Mutation(WatchedHolder(path, holder, before, is_argument=True), after, change.keys)
 

@@ -63,17 +63,17 @@ def is_in_packages(file: str, packages: Iterable[str]) -> bool:
     return any(f"{installed_module(file)}.".startswith(f"{package}.") for package in packages)
 
 
-def is_users_module(value: object, is_users: Callable[[str], bool] = is_users) -> TypeGuard[types.ModuleType]:
+def is_users_module(value: object, is_users_file: Callable[[str], bool] = is_users) -> TypeGuard[types.ModuleType]:
     if not isinstance(value, types.ModuleType):
         return False
     file = vars(value).get("__file__") or "<frozen >"  # One that has no file is built into Python.
-    return value.__name__ == "__main__" or is_users(file)
+    return value.__name__ == "__main__" or is_users_file(file)
 
 
-def is_users_class(cls: type, is_users: Callable[[str], bool] = is_users) -> bool:
+def is_users_class(cls: type, is_users_file: Callable[[str], bool] = is_users) -> bool:
     module = sys.modules.get(cls.__module__)
     if module is not None:
-        return is_users_module(module, is_users)
+        return is_users_module(module, is_users_file)
     # A class that was made by `exec`, as in a doctest, may name a module that is not loaded.
     return any(isinstance(member, types.FunctionType) for member in vars(cls).values())
 

@@ -13,7 +13,7 @@ import dataclasses
 import threading
 import types
 import weakref
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
@@ -99,7 +99,7 @@ class _NamedHolder(Holder):
         return (*path, f"[{name}]" if name.isdigit() else f".{name}")  # An `nnx.List` numbers its attributes.
 
 
-class _Items(Holder):
+class _DictItems(Holder):
     def read(self) -> Contents:
         # A subclass may compute its items, but an OrderedDict alone knows its own order.
         return dict(self._base.items(self.owner))
@@ -118,7 +118,7 @@ class _Items(Holder):
         return collections.OrderedDict if isinstance(self.owner, collections.OrderedDict) else dict
 
 
-class _Elements(Holder):
+class _ListItems(Holder):
     def read(self) -> Contents:
         return dict(enumerate(self.owner.copy()))
 
@@ -134,7 +134,7 @@ class _Elements(Holder):
             self.owner.extend([after[key] for key in keys])
 
 
-class _Members(Holder):
+class _SetItems(Holder):
     def read(self) -> Contents:
         return {member: member for member in self.owner.copy()}
 
@@ -270,9 +270,9 @@ def holders_of(value: Any, *, of_libraries: bool = False) -> list[Holder]:
     """Returns the places in which an object holds data. A library's object counts only with `of_libraries`."""
     cls = type(value)
     if cls is dict:
-        return [_Items(value)]
+        return [_DictItems(value)]
     if cls is list:
-        return [_Elements(value)]
+        return [_ListItems(value)]
     if nnx.is_variable(value):
         return [_NnxVariable(value)]
     if issubclass(cls, type | types.ModuleType | np.ndarray | jax.Array | jax.core.Tracer | jax.Ref):
@@ -282,11 +282,11 @@ def holders_of(value: Any, *, of_libraries: bool = False) -> list[Holder]:
 
     holders: list[Holder] = []
     if issubclass(cls, dict):
-        holders.append(_Items(value))
+        holders.append(_DictItems(value))
     elif issubclass(cls, list | collections.deque):
-        holders.append(_Elements(value))
+        holders.append(_ListItems(value))
     elif issubclass(cls, set):
-        holders.append(_Members(value))
+        holders.append(_SetItems(value))
     if issubclass(cls, tuple):  # It cannot be changed in place, so it must be rebuilt as a pytree.
         return []
     if _is_plain_data(cls) or (of_libraries and is_leaf(value)):
@@ -307,10 +307,9 @@ def holders_in_code(value: Any) -> list[Holder]:
         return [_ClassAttributes(value)] if is_users_class(value, may_be_users) else []
     if type(value) is not types.FunctionType or not may_be_users(value.__code__.co_filename):
         return []
-    holders: list[Holder] = [_Closure(value), _Globals(value.__globals__, globals_used_by(value.__code__))]
-    variables: Mapping[str, Any] = holders[1].read() | holders[0].read()
-    modules = {name: module for name, module in variables.items() if is_users_module(module, may_be_users)}
-    holders.append(_Attributes(value))
-    for name, module in modules.items():
-        holders.append(_Globals(vars(module), names_in(value.__code__), name))
+    closure, used_globals = _Closure(value), _Globals(value.__globals__, globals_used_by(value.__code__))
+    holders: list[Holder] = [closure, used_globals, _Attributes(value)]
+    for name, variable in (used_globals.read() | closure.read()).items():
+        if is_users_module(variable, may_be_users):  # The function may use its variables, as in `config.rate`.
+            holders.append(_Globals(vars(variable), names_in(value.__code__), name))
     return holders

@@ -24,6 +24,8 @@ _ARRAYS = (jax.Array, np.ndarray, jax.ShapeDtypeStruct, jax.Ref)
 
 @dataclasses.dataclass(slots=True)
 class Leaf:
+    """A leaf of an argument or a result, with its place."""
+
     tree: int
     """Which of the flattened trees it is in."""
     keys: KeyPath
@@ -31,7 +33,8 @@ class Leaf:
     path: Path
     value: Any
     inside: frozenset[str] = frozenset()
-    """What is around it: an `"equinox"` module, a `"layer"` if no wrapper, `"nnx"` or its `"state"`, `"optax"`."""
+    """The kinds of node that it lies in: `"equinox"` (any module), `"layer"` (one that is no transformation's wrapper),
+    `"nnx"` (an NNX object), `"state"` (an `nnx.State`) and `"optax"` (an optimizer's state)."""
     nnx_entry: tuple[tuple[Any, ...], Any] | None = None
     """For NNX state: its path within the NNX object, and its Variable."""
 

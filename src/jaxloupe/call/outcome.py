@@ -22,6 +22,7 @@ def carried_changes(snapshot: Snapshot) -> list[Mutation]:
     """Returns the changes to the user's own objects, inside the trace that made them.
 
     There are none if one holds a tracer that has leaked from an inner transformation, since that has no value.
+    The plain call would leave those objects unusable too, so they are best kept as they were.
     """
     changes = snapshot.changes()
     stored = snapshot.tracers_in(part for change in changes for part in change.parts())
@@ -29,7 +30,7 @@ def carried_changes(snapshot: Snapshot) -> list[Mutation]:
 
 
 class Outcome:
-    """It is made inside the trace, right after the call.
+    """The result and the changes of one traced call. It must be made inside the trace, right after the call.
 
     Attributes:
         outputs: The tracers that the trace must return, the result's first.
@@ -38,8 +39,8 @@ class Outcome:
 
     def __init__(self, result: Any, copies: Copies, snapshot: Snapshot) -> None:
         self._result, self._copies, self._snapshot = result, copies, snapshot
-        self._changes_to_originals = carried_changes(snapshot)
-        self.changes = [*copies.changes(), *self._changes_to_originals]
+        self._final_changes = [*copies.changes(nnx.is_variable), *carried_changes(snapshot)]
+        self.changes = [*copies.changes(_is_no_variable), *self._final_changes]
         self._hijax_variables: list[tuple[Any, Any]] = []
 
         listed = list(leaves_in(Part(RESULT, result), pytree_parts))
@@ -75,8 +76,8 @@ class Outcome:
         for tracer, plain in self._hijax_variables:
             substitute.replacements[id(tracer)] = hijax.with_hijax(plain, True, substitute(plain.get_raw_value()))
         result = substitute(self._result)
-        # The copies are read again, since a callback may have written to them while the program ran.
-        changes = [*self._copies.changes(), *self._changes_to_originals]
+        # Copied containers are read again, since a callback may have written to them while the program ran.
+        changes = [*self._copies.changes(_is_no_variable), *self._final_changes]
         changes = [with_values(change, substitute) for change in changes]
 
         outputs = {id(part.value) for part in self.outputs}
@@ -91,17 +92,21 @@ class Outcome:
         return result
 
 
+def _is_no_variable(copy: object) -> bool:
+    return not nnx.is_variable(copy)
+
+
 def with_values(change: Mutation, convert: Callable[[Any], Any]) -> Mutation:
     """Returns the change with `convert` applied to each value that it stores."""
-    converted = {key: convert(change.contents[key]) for key in change.keys if key in change.contents}
-    return change._replace(contents=change.contents | converted)
+    converted = {key: convert(change.after[key]) for key in change.keys if key in change.after}
+    return change._replace(after=change.after | converted)
 
 
 def write(changes: Sequence[Mutation]) -> None:
     for change in changes:
         nnx.check_mutable(change.watched.holder.owner)
     for change in changes:
-        change.watched.holder.merge(change.watched.contents, change.contents)
+        change.watched.holder.merge(change.watched.contents, change.after)
 
 
 class Substitution:

@@ -34,6 +34,8 @@ _OPAQUE = (*ARRAYS, np.generic, np.dtype, enum.Enum, types.ModuleType, jax.Shape
 
 
 class Part(NamedTuple):
+    """An object, with the path by which the user's code reaches it."""
+
     path: Path
     value: Any
 
@@ -62,14 +64,18 @@ def reachable(roots: Iterable[Part], parts_of: PartsOf, seen: dict[int, Any] | N
 def data_parts(part: Part) -> Iterator[Part]:
     """Yields what a container, a model, a partial application or an object of the user's holds."""
     path, value = part
+    partial = None if type(value) is types.FunctionType else frameworks.as_partial(value)
     if type(value) is Static:
         yield Part(path, value.value)
-    elif type(value) is not types.FunctionType and (partial := frameworks.as_partial(value)):
+    elif partial:
         yield from _partial_parts(path, partial)
-    elif holders := holders_of(value):
-        yield from _held_parts(path, holders)
     else:
-        yield from _children(path, value)
+        yield from _contents(part, holders_of(value))
+
+
+def _contents(part: Part, holders: list[Holder]) -> Iterator[Part]:
+    """Yields what is in an object's holders or, if it has none, its children as a pytree."""
+    return _held_parts(part.path, holders) if holders else _children(*part)
 
 
 def data_and_code_parts(part: Part) -> Iterator[Part]:
@@ -79,12 +85,16 @@ def data_and_code_parts(part: Part) -> Iterator[Part]:
 
 
 def code_parts(part: Part) -> Iterator[Part]:
+    """Yields what a function can reach by name, the methods of a class, or the class of an object."""
     path, value = part
+    if nnx.is_variable(value):  # It looks callable, and would hand any question on to its value.
+        return
     yield from _held_parts(path, holders_in_code(value))
     if type(value) is types.FunctionType:
+        partial = frameworks.as_partial(value)
         if may_be_users(value.__code__.co_filename):
             yield from (Part((name,), default) for name, default in defaults_of(value).items())
-        elif partial := frameworks.as_partial(value):
+        elif partial:
             yield from _partial_parts(path, partial)
         else:  # A transformation, such as `grad`, which holds the function that it wraps.
             yield from (Part(path, inner) for inner in closure_of(value).values() if callable(inner))
@@ -117,10 +127,8 @@ def hidden_parts(part: Part) -> Iterator[Part]:
         yield from (Part(path, inner) for inner in (fun, *args, *kwargs.values()))
     elif isinstance(value, Iterator | tuple | frozenset | types.MappingProxyType) and is_leaf(value):
         yield from (Part(path, inner) for inner in referents(value))
-    elif holders := holders_of(value, of_libraries=True):
-        yield from _held_parts(path, holders)
     else:
-        yield from _children(path, value)
+        yield from _contents(part, holders_of(value, of_libraries=True))
 
 
 def referents(value: Any) -> list[Any]:
@@ -163,7 +171,8 @@ def _partial_parts(path: Path, partial: frameworks.Partial) -> Iterator[Part]:
 
 def _wrapped_functions(path: Path, wrapper: Any) -> Iterator[Part]:
     """Yields the functions in a library's callable, such as a `jit`, a `custom_vjp` or an `lru_cache`."""
-    if settings := jit_settings(wrapper):
+    settings = jit_settings(wrapper)
+    if settings:
         yield Part(path, settings.fun)
     else:
         yield from (Part(path, inner) for inner in getattr(wrapper, "__dict__", {}).values() if callable(inner))

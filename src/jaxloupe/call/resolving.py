@@ -19,6 +19,8 @@ T = TypeVar("T")
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Static:
+    """The mark that `static` puts around a value. It is no pytree, so the value stays one leaf."""
+
     value: Any
 
     def __repr__(self) -> str:
@@ -41,6 +43,8 @@ def static(value: T) -> T:
 
 @dataclasses.dataclass
 class Argument:
+    """One argument of a call, under the name of its parameter."""
+
     value: Any
     keyword: str | None = None
     name: str = ""
@@ -51,6 +55,8 @@ class Argument:
 
 @dataclasses.dataclass
 class Call:
+    """A function and its arguments. If `jit` is set, `fun` is the function under that jit."""
+
     fun: Callable[..., Any]
     name: str
     arguments: list[Argument]
@@ -101,7 +107,8 @@ def _unwrap(call: Call) -> bool:
     """Takes one layer off `call.fun`, if that leaves the program as it would run."""
     fun = call.fun
     is_pytree = not is_leaf(fun)
-    if settings := jit_settings(fun):
+    settings = jit_settings(fun)
+    if settings:
         if call.jit:
             return False
         _enter_jit(call, settings)
@@ -109,7 +116,8 @@ def _unwrap(call: Call) -> bool:
     # What a jit closes over is constant, except that Equinox's traces the arrays in a pytree.
     if call.jit and (call.jit.library != "equinox" or not is_pytree):
         return False
-    if partial := frameworks.as_partial(fun):
+    partial = frameworks.as_partial(fun)
+    if partial:
         inner, args, kwargs = partial
         if not is_pytree and not _leads_to_model_or_jit(fun):
             return False
@@ -156,14 +164,17 @@ def _enter_jit(call: Call, settings: JitSettings) -> None:
     args, kwargs = call.split([argument.value for argument in call.arguments])
     call.trace_jitted = functools.partial(jaxpr_of_jitted, call.fun, args, kwargs)
     call.fun, call.jit = settings.fun, settings
-    count = sum(argument.keyword is None for argument in call.arguments)
-    first_name = next(iter(_positional_names(settings.fun, 1)))
+    first_name = _positional_names(settings.fun, 1)[0]
     for position, argument in enumerate(call.arguments):
-        where = position if argument.keyword is None else argument.keyword
-        if settings.library == "equinox" and count == 0 and where == first_name:
-            where = 0
-        argument.donated = settings.donates(where)
-        if where in settings.static or (argument.keyword is None and position - count in settings.static):
+        # A jit's settings name an argument by its keyword, or by its position from the start or from the end.
+        if argument.keyword is None:
+            places: list[int | str] = [position, position - len(args)]
+        elif settings.library == "equinox" and not args and argument.keyword == first_name:
+            places = [0]
+        else:
+            places = [argument.keyword]
+        argument.donated = settings.donates(places[0])
+        if settings.static.intersection(places):
             argument.value = static(argument.value)
         elif argument.keyword is None:
             call.jit_arguments.append(argument)

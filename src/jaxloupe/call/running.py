@@ -62,7 +62,7 @@ class Trial:
 
     Attributes:
         call: The call to make inside the context.
-        snapshot: It tells what the call has changed.
+        snapshot: The state of the user's objects before the call, which tells what the call has changed.
     """
 
     def __init__(self, call: Call, *, may_donate: bool = True) -> None:

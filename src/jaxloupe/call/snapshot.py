@@ -40,6 +40,8 @@ _CachedFunction = type(functools.cache(abs))
 
 
 class WatchedHolder(NamedTuple):
+    """A holder, and what it held when the watch began."""
+
     path: Path
     holder: Holder
     contents: Contents
@@ -48,15 +50,17 @@ class WatchedHolder(NamedTuple):
 
 
 class Mutation(NamedTuple):
+    """A change to one holder, from the contents in `watched` to those in `after`."""
+
     watched: WatchedHolder
-    """What was there before."""
-    contents: Contents
+    after: Contents
     keys: Sequence[Hashable]
+    """The keys that were set or deleted."""
 
     def parts(self) -> list[Part]:
         """Returns the new values. One that was deleted is `MISSING`."""
         path_of = functools.partial(self.watched.holder.path_of, self.watched.path)
-        return [Part(path_of(key), self.contents.get(key, MISSING)) for key in self.keys]
+        return [Part(path_of(key), self.after.get(key, MISSING)) for key in self.keys]
 
 
 def changes_in(watched_holders: Iterable[WatchedHolder]) -> list[Mutation]:

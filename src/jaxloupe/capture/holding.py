@@ -42,12 +42,14 @@ def is_traceable(value: object) -> bool:
 def is_unchanged_by_tracing(value: object) -> bool:
     """Returns whether a function that is not jitted computes the same from a tracer as from this leaf.
 
-    Python and NumPy compute with their own numbers in 64 bits or more, and JAX as a rule in 32. Equinox's jit takes a
-    ref, but not a tracer of one.
+    Python and NumPy compute with their own numbers, and sum NumPy's integers, in 64 bits or more, and JAX as a rule in
+    32. Equinox's jit takes a ref, but not a tracer of one.
     """
     if type(value) in PYTHON_NUMBERS or isinstance(value, np.generic | jax.Ref) or not is_traceable(value):
         return False
-    return not isinstance(value, np.ndarray) or jax.dtypes.canonicalize_dtype(value.dtype) == value.dtype
+    if not isinstance(value, np.ndarray):
+        return True
+    return jax.dtypes.issubdtype(value.dtype, np.inexact) and jax.dtypes.canonicalize_dtype(value.dtype) == value.dtype
 
 
 def attempts(call: Call, leaves: Sequence[Leaf]) -> list[list[bool]]:

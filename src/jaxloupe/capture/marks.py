@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
+import numpy as np
 from jax.extend.core import Primitive
 
 from jaxloupe import frameworks
@@ -28,6 +29,7 @@ from jaxloupe.core.functions import frames_from
 from jaxloupe.core.origin import Frame, ModuleRef
 from jaxloupe.frameworks import is_leaf, nnx
 from jaxloupe.pytree.fields import with_children
+from jaxloupe.pytree.leaves import is_array
 
 T = TypeVar("T")
 
@@ -94,13 +96,16 @@ class ModuleMarker(Recorder):
         return super().module_tag(module) or ModuleTag(unnamed, (type(module), (), ()))
 
     def returned(self, result: Any) -> Any:
-        outline, arrays = _split_result(result)
+        outline, arrays = _split_result(result, _is_output)
         if not arrays:
             return result
         call, numbers = ModuleCall(outline), itertools.count()
 
         def mark(leaf: Any) -> Any:
-            return markers.marked(leaf, ReturnMark(call, next(numbers))) if _is_traced_array(leaf) else leaf
+            if not _is_output(leaf):
+                return leaf
+            marked = markers.marked(leaf, ReturnMark(call, next(numbers)))
+            return leaf if isinstance(leaf, np.ndarray) else marked  # NumPy's stays NumPy's, with its precision.
 
         return _map_in_order(mark, result)
 
@@ -109,12 +114,16 @@ def _is_traced_array(leaf: object) -> bool:
     return isinstance(leaf, jax.core.Tracer) and isinstance(jax.typeof(leaf), jax.core.ShapedArray)
 
 
-def _split_result(result: Any) -> tuple[Any, list[Any]]:
-    """Returns the result with a `Hole` for each traced array, and those arrays."""
+def _is_output(leaf: object) -> bool:
+    return _is_traced_array(leaf) or (type(leaf) is np.ndarray and is_array(leaf) and leaf.dtype != jax.dtypes.float0)
+
+
+def _split_result(result: Any, is_wanted: Callable[[Any], bool] = _is_traced_array) -> tuple[Any, list[Any]]:
+    """Returns the result with a `Hole` for each array, and those arrays."""
     arrays: list[Any] = []
 
     def to_hole(leaf: Any) -> Any:
-        if not _is_traced_array(leaf):
+        if not is_wanted(leaf):
             return None if _is_left_out(leaf) else leaf
         arrays.append(leaf)
         return Hole(len(arrays) - 1)

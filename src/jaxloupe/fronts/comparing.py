@@ -26,7 +26,7 @@ from jaxloupe.call.reach import Part, data_and_code_parts, pytree_parts, reachab
 from jaxloupe.call.resolving import Call, resolve_call
 from jaxloupe.call.running import Trial, check_concrete, roots_of
 from jaxloupe.call.snapshot import without_records
-from jaxloupe.capture.marked_call import marked_call
+from jaxloupe.capture.as_plain_call import capture_with_marks
 from jaxloupe.core.nesting import refusing_overflow, room_to_nest
 from jaxloupe.core.origin import Path
 from jaxloupe.core.table import Table
@@ -101,7 +101,7 @@ def _is_stream(value: object) -> bool:
 
 def _watched_run(call: Call, by: By) -> _WatchedRun:
     with Trial(call) as trial:
-        marked = marked_call(trial.call, marks_lines=by == "line")
+        marked = capture_with_marks(trial.call, marks_lines=by == "line")
         taps = Taps(marked.capture)
         everything = taps.of(by)
         if not everything and by == "module":

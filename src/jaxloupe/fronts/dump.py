@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxloupe.call.resolving import resolve_call
-from jaxloupe.capture.capture import capture_with_inputs
+from jaxloupe.capture.as_jit import capture_with_inputs
 from jaxloupe.core.collector import without_full_collections
 from jaxloupe.draw.whole import Graph
 from jaxloupe.stages.stages import Stages, TextOptions

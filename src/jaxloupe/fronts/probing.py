@@ -11,7 +11,7 @@ from typing import Any, get_args
 import jax
 
 from jaxloupe import frameworks
-from jaxloupe._compat import arrays, rebuilding
+from jaxloupe._compat import arrays, jaxprs, rebuilding
 from jaxloupe._compat.jits import jit_settings
 from jaxloupe.analysis.diff.flatten import terms_of
 from jaxloupe.analysis.diff.terms import fingerprint_of
@@ -19,8 +19,8 @@ from jaxloupe.analysis.values.keeping import Kept, function_outputs, module_outp
 from jaxloupe.analysis.values.taps import By, Taps
 from jaxloupe.analysis.values.watcher import Plan, Readings
 from jaxloupe.call.resolving import Call, resolve_call
+from jaxloupe.capture.as_plain_call import capture_with_marks
 from jaxloupe.capture.capture import Capture
-from jaxloupe.capture.marked_call import marked_call
 from jaxloupe.core import traits
 from jaxloupe.core.cells import Cell
 from jaxloupe.core.collector import without_full_collections
@@ -92,7 +92,7 @@ class _Probing:
     def __call__(self, call: Call) -> tuple[Any, Values]:
         # Only modules are known ahead of marking lines, so a name of anything else takes a second trace.
         for marks_lines in (self._by != "module", True):
-            marked = marked_call(call, marks_lines=marks_lines)
+            marked = capture_with_marks(call, marks_lines=marks_lines)
             with room_to_nest():
                 taps = Taps(marked.capture)
                 kept = self._kept(taps, marks_lines)
@@ -142,11 +142,29 @@ class _Probing:
             return run
         if capture.traced.jaxpr.effects:  # A callback or a ref may be another object that looks the same.
             return jax.jit(run)
-        key = fingerprint_of(terms_of(capture, derivatives=0)), wiring, tuple(capture.traced.jaxpr.in_avals)
+
+        # Arrays that the function holds are passed in, so that new values of them compile nothing.
+        constants = _array_constants(capture.traced.jaxpr)
+        digests = {id(constant): f"constant {position}" for position, constant in constants.items()}
+        terms = terms_of(
+            dataclasses.replace(capture, constant_digests=capture.constant_digests | digests), derivatives=0
+        )
+        key = fingerprint_of(terms), wiring, tuple(capture.traced.jaxpr.in_avals)
         self._compiled[key] = self._compiled.pop(key, jax.jit(run))  # The last to be used comes last.
         if len(self._compiled) > _MAX_COMPILED:
             del self._compiled[next(iter(self._compiled))]
-        return self._compiled[key]
+        return functools.partial(self._compiled[key], constants=constants)
+
+
+def _array_constants(jaxpr: jaxprs.AnyJaxpr) -> dict[int, Any]:
+    """Returns the arrays that a Jaxpr closes over, by position, except those that a body in it has too."""
+    main, *bodies = jaxprs.nested(jaxpr)
+    in_bodies = {id(constant) for body in bodies for constant in body.constants}
+    constants = {}
+    for position, (variable, constant) in enumerate(zip(main.jaxpr.constvars, main.constants, strict=True)):
+        if isinstance(variable.aval, jax.core.ShapedArray) and id(constant) not in in_bodies:
+            constants[position] = constant
+    return constants
 
 
 def _neighbour(marker: Cell, backward: bool) -> Cell:

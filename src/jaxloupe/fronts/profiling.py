@@ -22,7 +22,7 @@ from jaxloupe.analysis.timing.overlap import clock_shares
 from jaxloupe.analysis.timing.report import TimeBy, TimeRow, time_figures, time_table
 from jaxloupe.analysis.timing.times import Times, times_of
 from jaxloupe.call.resolving import resolve_call
-from jaxloupe.capture.capture import capture_with_inputs
+from jaxloupe.capture.as_jit import capture_with_inputs
 from jaxloupe.core.cells import cells_of
 from jaxloupe.core.nesting import room_to_nest
 from jaxloupe.core.table import Table

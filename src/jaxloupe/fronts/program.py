@@ -22,7 +22,7 @@ from jaxloupe.analysis.summary.report import SummaryRow, summary_table
 from jaxloupe.analysis.summary.tree import CallTree
 from jaxloupe.analysis.target import Target, target_notes, target_of_device
 from jaxloupe.analysis.timing.times import Times
-from jaxloupe.capture.capture import capture
+from jaxloupe.capture.as_jit import capture
 from jaxloupe.core.cells import cells_of
 from jaxloupe.core.collector import without_full_collections
 from jaxloupe.core.figures import By, check_by

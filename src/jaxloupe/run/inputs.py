@@ -9,6 +9,7 @@ from typing import Any
 import jax
 
 from jaxloupe._compat import arrays, jaxprs
+from jaxloupe.call.running import copy_of
 from jaxloupe.capture.capture import Capture
 
 
@@ -42,7 +43,7 @@ class PlacedInputs:
         """Returns the inputs for one call. It resets the refs, and copies the arrays that the call takes as donated."""
         _write(self.refs, self._contents)
         pairs = zip(self._values, self._donated, strict=True)
-        copies = [jax.device_put(value, may_alias=False) if donated else value for value, donated in pairs]
+        copies = [copy_of(value) if donated else value for value, donated in pairs]
         jax.block_until_ready([value for value in copies if isinstance(value, jax.Array)])
         return copies
 

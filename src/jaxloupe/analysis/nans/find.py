@@ -18,7 +18,9 @@ from jaxloupe.analysis.nans.runner import Runner
 from jaxloupe.call.reach import data_and_code_parts, reachable
 from jaxloupe.call.resolving import Call, resolve_call
 from jaxloupe.call.running import LeftArray, Trial, check_concrete, roots_of
-from jaxloupe.capture.capture import Capture, capture_plain_call, capture_with_inputs
+from jaxloupe.capture.as_jit import capture_with_inputs
+from jaxloupe.capture.as_plain_call import capture_plain_call
+from jaxloupe.capture.capture import Capture
 from jaxloupe.capture.recorder import Recorder
 from jaxloupe.errors import JaxloupeError
 from jaxloupe.run.refs import pure_body

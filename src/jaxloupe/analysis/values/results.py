@@ -67,7 +67,7 @@ def state_changes(trial: Trial, paths: Mapping[int, Path]) -> StateChanges:
             if nnx.is_bookkeeping(str(key)):
                 continue
             key_path = holder.path_of(paths.get(id(holder.owner), path), key)
-            old, new = (_state_leaves(Part(key_path, side.get(key)), is_argument) for side in (before, change.contents))
+            old, new = (_state_leaves(Part(key_path, side.get(key)), is_argument) for side in (before, change.after))
             state.before.update(zip(old, map(trial.original_of, old.values()), strict=True))
             state.after.update(dict.fromkeys(old, MISSING) | new)
             state.first_filled.update(() if is_argument else new.keys() - old.keys())

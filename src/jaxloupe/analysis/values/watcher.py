@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -56,10 +56,18 @@ class Plan:
                 for caller in callers_of(marker):
                     self.markers_inside.setdefault(caller, []).append(marker)
 
-    def run(self, jaxpr: jaxprs.AnyJaxpr, inputs: Sequence[Any]) -> tuple[list[Any], Readings]:
-        """Returns the program's outputs and the readings, whose vectors are `packed`."""
+    def run(
+        self, jaxpr: jaxprs.AnyJaxpr, inputs: Sequence[Any], constants: Mapping[int, Any] | None = None
+    ) -> tuple[list[Any], Readings]:
+        """Returns the program's outputs and the readings, whose vectors are `packed`.
+
+        `constants` replace the Jaxpr's own, by position.
+        """
+        body = jaxprs.as_body(jaxpr)
+        if constants:
+            body = body._replace(constants=[constants.get(i, constant) for i, constant in enumerate(body.constants)])
         self._has_shardings = jax.device_count() > 1 and rebuilding.has_shardings(jaxpr)
-        results, readings = _Watcher(jaxprs.as_body(jaxpr), self.taps.cells.top, self, _Devices()).watch(*inputs)
+        results, readings = _Watcher(body, self.taps.cells.top, self, _Devices()).watch(*inputs)
         return results, readings._replace(vectors=packed(readings.vectors))
 
     def may_be_sharded(self, array: Any) -> bool:
