@@ -101,11 +101,12 @@ def test_stacking_loads_no_other_room_and_later_loads_compile_nothing_again():
         fun = jax.jit(lambda x: traces.append(x) or x)
         fun(jl.tree_stack([1.0, 2.0]))
         print(*sorted({name.split(".")[1] for name in sys.modules if name.startswith("jaxloupe.")}))
+        print("jaxloupe._compat.jaxprs" in sys.modules)
         jl.trace(abs, 1.0)
         fun(jl.tree_stack([1.0, 2.0]))
         print(len(traces))
     """
-    assert python(code).splitlines() == ["_compat core errors frameworks pytree version", "1"]
+    assert python(code).splitlines() == ["_compat core errors frameworks pytree version", "False", "1"]
 
 
 def test_importing_starts_no_backend_and_no_optional_framework():

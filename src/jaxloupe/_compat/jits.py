@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import itertools
 import sys
 import types
-import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -18,20 +16,13 @@ from jax.experimental.layout import Format
 from jax.extend.core import JaxprEqn, Literal as JaxprLiteral
 
 from jaxloupe._compat.cache_context import cache_context
-from jaxloupe._compat.cache_misses import CALLS_A_JIT, check_frame_name
 from jaxloupe._compat.private import guarded, private_module
-from jaxloupe.core.functions import frames_from
-from jaxloupe.errors import UnsupportedVersionError
 
 equinox_compile_utils = private_module("equinox._compile_utils")
 equinox_jit = private_module("equinox._jit")
-pjit = private_module("jax._src.pjit")
 sharding_impls = private_module("jax._src.sharding_impls")
 
 _JitFunction: Any = type(jax.jit(abs))
-# The public names of the functions that `scan`, `while_loop`, `fori_loop`, `cond`, `switch` and `checkpoint` take.
-_BODY_PARAMETERS = ("f", "fun", "cond_fun", "body_fun", "true_fun", "false_fun", "branches")
-_CONTROL_FLOW_MODULES = ("jax._src.lax.control_flow.", "jax._src.ad_checkpoint")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,52 +116,6 @@ def jaxpr_of_jitted(jitted: Any, args: Sequence[Any], kwargs: Mapping[str, Any])
         return jitted.lower(*args, **kwargs).lowered.jaxpr
     traced = jitted.trace(*args, **kwargs)
     return getattr(traced, "traced", traced).jaxpr
-
-
-class JitCall(NamedTuple):
-    fun: Callable[..., Any]
-    trace: Callable[[], Any]
-    """Traces the call again, or takes its trace from the cache, and returns the Jaxpr."""
-
-
-def running_jit_call() -> JitCall | None:
-    """Returns the call of a jitted function whose `jit` is being bound, or None if a transformation binds it."""
-    frame = sys._getframe()
-    while frame.f_back and _module_of(frame).startswith("jaxloupe."):
-        frame = frame.f_back
-    caller = frame.f_back  # `frame` is JAX's helper that binds the primitive.
-    try:
-        if caller is None or caller.f_code.co_name != CALLS_A_JIT:
-            check_frame_name(CALLS_A_JIT)
-            return None
-        return _call_in(caller)
-    except UnsupportedVersionError as error:  # The trace itself is still right, so it goes on.
-        warnings.warn(f"It was not checked whether JAX has cached other traces of inner jits. {error}", stacklevel=2)
-        return None
-
-
-@guarded
-def _call_in(frame: types.FrameType) -> JitCall:
-    variables = frame.f_locals
-    fun, info, args, kwargs = variables["fun"], variables["jit_info"], variables["args"], variables["kwargs"]
-    return JitCall(fun, lambda: pjit._infer_params(fun, info, args, kwargs)[0].params["jaxpr"])
-
-
-def running_body_functions() -> list[Any]:
-    """Returns the functions that were passed to the loop, branch or `checkpoint` whose primitive is being bound."""
-    frames = itertools.dropwhile(lambda frame: _module_of(frame).startswith("jaxloupe."), frames_from(sys._getframe()))
-    functions: list[Any] = []
-    for frame in itertools.takewhile(lambda frame: _module_of(frame).startswith("jax."), frames):
-        if _module_of(frame).startswith(_CONTROL_FLOW_MODULES):
-            variables = frame.f_locals
-            for name in _BODY_PARAMETERS:
-                value = variables.get(name)
-                functions += value if isinstance(value, tuple | list) else [value]
-    return list(filter(callable, functions))
-
-
-def _module_of(frame: types.FrameType) -> str:
-    return frame.f_globals.get("__name__", "")
 
 
 def cached_trace(trace: Callable[[], Any]) -> Any:

@@ -45,7 +45,7 @@ class Conversion:
         if nnx.is_variable(value):
             contents = hijax.readable(value).get_raw_value()
             converted = self(contents)
-            return value if converted is contents else hijax.with_hijax(value, hijax.is_hijax(value), converted)
+            return value if converted is contents else hijax.with_hijax(value, nnx.is_hijax(value), converted)
         if isinstance(value, jax.Ref):
             return self._converted_ref(value)
         if type(value) is types.MethodType:

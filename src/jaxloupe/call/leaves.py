@@ -122,7 +122,7 @@ class FlatTrees:
         self.leaves: list[Leaf] = []
         for outer in self._outer_leaves:
             for leaf in state_of.get(id(outer), [outer]):
-                self.leaves += self._split_hijax(leaf) if hijax.is_hijax(leaf.value) else [leaf]
+                self.leaves += self._split_hijax(leaf) if nnx.is_hijax(leaf.value) else [leaf]
 
     def _split_nnx(self) -> dict[int, list[Leaf]]:
         """Returns the state of each NNX object. One split serves all, so a layer of two arguments stays shared."""

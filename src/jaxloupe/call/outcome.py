@@ -56,7 +56,7 @@ class Outcome:
         for part in self._snapshot.tracers_in(roots):
             if isinstance(part.value, jax.Ref):
                 continue  # No trace can return one. An argument's is the user's own again after the commit.
-            if not hijax.is_hijax(part.value):
+            if not nnx.is_hijax(part.value):
                 found.append(part)
             elif id(part.value) not in self._copies.originals:
                 plain = hijax.with_hijax(part.value, False, part.value.get_raw_value())

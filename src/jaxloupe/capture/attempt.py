@@ -135,7 +135,7 @@ class TraceAttempt:
     def _without_hijax(self, traced: jax.stages.Traced) -> jax.stages.Traced:
         """Returns the program as JAX lowers it, where reading or writing a Variable is no operation any more."""
         closed_over = rebuilding.closed_over_tracers(traced)  # An old JAX has closed-over Variables among these.
-        if any(map(hijax.is_hijax, closed_over)) and hijax.sets_hijax_variables(traced.jaxpr):
+        if any(map(nnx.is_hijax, closed_over)) and hijax.sets_hijax_variables(traced.jaxpr):
             raise JaxloupeError(
                 f"{self._call.name} closes over NNX Variables with hijax=True, and a change to those cannot be"
                 " carried. Pass the model as an argument."
@@ -144,7 +144,7 @@ class TraceAttempt:
         treedef: Any = jax.tree.structure(traced.out_info)
 
         def evaluate(arrays: Sequence[Any]) -> OutputGroups:
-            outer = [hijax.readable(value).get_raw_value() if hijax.is_hijax(value) else value for value in closed_over]
+            outer = [hijax.readable(value).get_raw_value() if nnx.is_hijax(value) else value for value in closed_over]
             # Ahead of its own outputs, it returns the contents of those Variables.
             outputs = lowered(*jax.tree.leaves(outer), *arrays)
             groups = jax.tree.unflatten(treedef, outputs[len(outputs) - treedef.num_leaves :])

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
-from jaxloupe._compat import jaxprs, jits, stacks
+from jaxloupe._compat import jaxprs, jits, running_calls, stacks
 from jaxloupe._compat.cache_context import cache_context
 from jaxloupe.call.frames import installed_module, is_hidden, may_be_users
 from jaxloupe.call.resolving import Call
@@ -46,7 +46,7 @@ def note_control_flow(bodies: Iterable[jaxprs.AnyJaxpr]) -> None:
     The functions are held weakly, as JAX holds them, so one that is made anew for each call costs no new context.
     """
     if any(map(_is_of_users_function, bodies)):
-        for fun in jits.running_body_functions():
+        for fun in running_calls.running_body_functions():
             with contextlib.suppress(TypeError):  # JAX cannot cache what has no hash or no weak reference either.
                 _cached_by_us_alone.add(fun)
 
@@ -66,7 +66,7 @@ class CacheCheck:
         place = jaxprs.definition_of(jaxprs.opened(body))
         if place and is_hidden(place[0]):
             return
-        call = jits.running_jit_call()
+        call = running_calls.running_jit_call()
         if call is None:
             return
         cached = jits.cached_trace(call.trace)

@@ -8,11 +8,7 @@ from typing import Any
 import jax
 
 from jaxloupe._compat import jaxprs, tracers
-
-
-def is_hijax(value: object) -> bool:
-    """Returns whether it is a Variable with `hijax=True`, or a tracer of one. Those are no pytrees."""
-    return isinstance(value, getattr(_variable_library(), "HijaxVariable", ()))
+from jaxloupe.frameworks import nnx
 
 
 def has_hijax_variables(jaxpr: jaxprs.AnyJaxpr) -> bool:
@@ -33,7 +29,7 @@ def _variable_library() -> Any:
 
 def readable(variable: Any) -> Any:
     """Returns a plain Variable with the contents of a hijax one, which can be read without a trace noticing."""
-    if not is_hijax(variable):
+    if not nnx.is_hijax(variable):
         return variable
     if not isinstance(variable, jax.core.Tracer):
         return jax.tree.unflatten(variable._treedef, variable._leaves)

@@ -48,6 +48,11 @@ def is_variable(value: object) -> bool:
     return isinstance(value, variable_types())
 
 
+def is_hijax(value: object) -> bool:
+    """Returns whether it is a Variable with `hijax=True`, or a tracer of one. Those are no pytrees."""
+    return isinstance(value, getattr(sys.modules.get("flax.nnx.variablelib"), "HijaxVariable", ()))
+
+
 def _is_plain_node(value: object) -> bool:
     """Unlike `isinstance`, it leaves out hijax Variables, which belong to no trace."""
     return issubclass(type(value), node_types())

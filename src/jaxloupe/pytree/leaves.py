@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from jaxloupe._compat import arrays
-from jaxloupe.frameworks import hijax
+from jaxloupe.frameworks import nnx
 
 _MAX_DESCRIPTION = 80
 
@@ -73,7 +73,7 @@ def refuse_foreign_array(leaf: Any) -> None:
         what, remedy = f"an array of {describe(leaf.dtype)}", "Hold its numbers as plain arrays"
     elif isinstance(leaf, jax.Ref):
         what, remedy = "a Ref", "Read it first, with `ref[...]`"
-    elif hijax.is_hijax(leaf):
+    elif nnx.is_hijax(leaf):
         what, remedy = "a Variable with hijax=True", "Make plain Variables with `nnx.with_vars(model, hijax=False)`"
     elif isinstance(leaf, np.ndarray | np.generic):
         return

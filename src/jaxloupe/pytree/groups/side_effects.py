@@ -18,7 +18,7 @@ from jaxloupe.call.holders import ArrayContents
 from jaxloupe.call.leaves import RESULT
 from jaxloupe.call.reach import Part, data_and_code_parts, hidden_parts, reachable
 from jaxloupe.call.snapshot import Snapshot, changes_in
-from jaxloupe.frameworks import hijax
+from jaxloupe.frameworks import nnx
 from jaxloupe.pytree.fixed import unfixed
 from jaxloupe.pytree.leaves import is_data, is_number, same
 from jaxloupe.pytree.members import place
@@ -60,7 +60,7 @@ class SideEffectGuard:
         for ref in refs.written_constants(program):
             self._refuse_change(self._name_of(ref))
         for constant in jaxprs.constants_of(program):
-            if hijax.is_hijax(constant):
+            if nnx.is_hijax(constant):
                 raise TypeError(
                     f"{self._method} cannot map over a function that uses {place(self._name_of(constant))}, a Variable"
                     " with hijax=True. Make plain Variables first, with `nnx.with_vars(model, hijax=False)`."
