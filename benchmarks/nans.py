@@ -1,4 +1,4 @@
-"""`find_nan` as a multiple of a first plain jitted run. Exits with 1 on a miss."""
+"""`find_nan` as a multiple of a first plain run of the same function. Exits with 1 on a miss."""
 
 import sys
 
@@ -35,7 +35,7 @@ def against_plain(fun, args):
     def search():
         reports.append(jl.find_nan(fun, *args))
 
-    rounds = [(cold_seconds(eqx.filter_jit(fun), *args), cold_seconds(search)) for _ in range(ROUNDS)]
+    rounds = [(cold_seconds(fun, *args), cold_seconds(search)) for _ in range(ROUNDS)]
     return *map(min, zip(*rounds, strict=True)), reports[0]
 
 
@@ -45,14 +45,15 @@ def spoiled_step(depth, spoil):
 
 
 def train_steps():
-    report = Report("Layers", "The NaN is in", "First plain run", "`find_nan`", "Target")
-    for depth in (2, 4):
+    report = Report("Layers", "Jitted", "The NaN is in", "First plain run", "`find_nan`", "Target")
+    for depth, is_jitted in ((2, True), (4, True), (2, False)):
         for name, (spoil, primitive) in FAULTS.items():
-            plain, search, found = against_plain(*spoiled_step(depth, spoil))
+            step, args = spoiled_step(depth, spoil)
+            plain, search, found = against_plain(eqx.filter_jit(step) if is_jitted else step, args)
             assert found.primitive == primitive
             assert "blocks[1]" in (found.argument or found.module)
             cells = f"{plain:.1f} s", f"{search:.1f} s, {search / plain:.1f}×", "3×"
-            report.row(str(depth), name, *cells, met=search <= 3 * plain)
+            report.row(str(depth), "yes" if is_jitted else "no", name, *cells, met=search <= 3 * plain)
     return report.exit_status()
 
 
@@ -64,7 +65,8 @@ def spoiled_scan():
 
 
 def long_scan():
-    plain, search, found = against_plain(*spoiled_scan())
+    run, args = spoiled_scan()
+    plain, search, found = against_plain(jax.jit(run), args)
     print(f"find_nan, step 9,000 of 10,000: {search:.1f} s, {search / plain:.0f}× a first ordinary run\n")
     return int(found.iterations != (9000,))
 
