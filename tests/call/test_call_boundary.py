@@ -299,3 +299,14 @@ def test_a_profile_leaves_a_donated_key_alone():
     key = jax.random.key(0)
     jl.profile(jax.jit(lambda key: jax.random.fold_in(key, 1), donate_argnums=0), key)
     assert not key.is_deleted()
+
+
+def test_a_model_in_a_module_that_is_handed_on_is_carried():
+    script = types.ModuleType("script")
+    script.__file__, script.model = __file__, Counting()
+
+    def forward(script, x):
+        return nnx.jit(lambda model, x: model(x))(script.model, x)
+
+    assert "script.model.calls" in names(jl.trace(lambda x: forward(script, x), X), "output")
+    assert script.model.calls[...] == 0

@@ -311,5 +311,7 @@ def holders_in_code(value: Any) -> list[Holder]:
     holders: list[Holder] = [closure, used_globals, _Attributes(value)]
     for name, variable in (used_globals.read() | closure.read()).items():
         if is_users_module(variable, may_be_users):  # The function may use its variables, as in `config.rate`.
-            holders.append(_Globals(vars(variable), names_in(value.__code__), name))
+            # It may also hand the module on. A model that is not watched would be emptied by a refused `nnx.jit`.
+            models = [key for key, item in vars(variable).items() if issubclass(type(item), nnx.node_types())]
+            holders.append(_Globals(vars(variable), [*names_in(value.__code__), *models], name))
     return holders

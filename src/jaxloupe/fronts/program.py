@@ -396,7 +396,7 @@ def trace(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Program:
 
     `fun` is any function or callable model, jitted or not. Arrays, `ShapeDtypeStruct`s and Python ints and
     floats are traced. Bools, numbers inside Equinox modules and everything else are held fixed. If the trace
-    fails it is tried again with the ints held, then the floats too, so `fun` may be entered up to three
+    fails it is tried again with the ints held, then the floats too, so `fun` may be entered several
     times; the last attempt's exception is raised as it is. `static` holds an argument outright.
 
     Examples:
