@@ -28,13 +28,17 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 def outside_torch_compile(fun: F) -> F:
     """Makes `torch.compile` call `fun` as it is. It would otherwise read the code, and fail on JAX's pytrees."""
+    disabled = None
 
     @functools.wraps(fun)
     def guarded(*args: Any, **kwargs: Any) -> Any:
-        compiler = getattr(sys.modules.get("torch"), "compiler", None)
-        if compiler and compiler.is_compiling():
-            return compiler.disable(fun)(*args, **kwargs)
-        return fun(*args, **kwargs)
+        nonlocal disabled
+        # `is_compiling` would not do: after a few recompiles PyTorch runs this frame as it is, but still reads `fun`.
+        if "torch._dynamo" not in sys.modules:
+            return fun(*args, **kwargs)
+        if disabled is None:
+            disabled = sys.modules["torch"].compiler.disable(fun)
+        return disabled(*args, **kwargs)
 
     return cast(F, guarded)
 
