@@ -5,26 +5,13 @@ from __future__ import annotations
 import collections
 import functools
 import itertools
-import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jaxloupe.backend.adapters import owner_of
-from jaxloupe.backend.adapters.for_torch import outside_torch_compile
-
-
-@outside_torch_compile
-def map_arrays(fun: Callable[[Any], Any], trees: Iterable[Any]) -> list[Any]:
-    """Maps `fun` over each tree's leaves. A tree in which none changes stays the same object, and can be written to."""
-    mapped = []
-    for tree in trees:
-        leaves, treedef = jax.tree.flatten(tree)
-        new = list(map(fun, leaves))
-        mapped.append(tree if all(map(operator.is_, leaves, new)) else jax.tree.unflatten(treedef, new))
-    return mapped
 
 
 def with_named_tuples(tree: Any) -> Any:

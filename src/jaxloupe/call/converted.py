@@ -16,7 +16,7 @@ from jaxloupe.call.holders import holders_of
 from jaxloupe.call.outcome import Substitution, write
 from jaxloupe.call.reach import ATOMS, Part
 from jaxloupe.call.snapshot import Mutation
-from jaxloupe.frameworks import hijax, is_leaf, nnx
+from jaxloupe.frameworks import hijax, is_leaf, nnx, with_children
 
 
 class Conversion:
@@ -55,10 +55,7 @@ class Conversion:
             return self._convert(value)
         if holders_of(value):
             return self._converted_in_a_copy(value)
-        children, treedef = jax.tree.flatten(value, lambda inner: inner is not value)
-        converted = list(map(self, children))
-        is_same = all(new is old for new, old in zip(converted, children, strict=True))
-        return value if is_same else jax.tree.unflatten(treedef, converted)
+        return with_children(value, self)
 
     def _converted_ref(self, ref: Any) -> Any:
         contents = ref[...]

@@ -114,7 +114,6 @@ class FlatTrees:
         self._treedefs = [treedef for _, _, treedef in walks]
         self._outer_leaves = [leaf for _, leaves, _ in walks for leaf in leaves]
         self._nnx_nodes = [leaf for leaf in self._outer_leaves if isinstance(leaf.value, nnx_types)]
-        self.trees_with_nnx = {node.tree for node in self._nnx_nodes}
 
         self._state: list[Leaf] = []
         state_of = self._split_nnx() if self._nnx_nodes else {}

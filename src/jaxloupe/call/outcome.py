@@ -15,7 +15,7 @@ from jaxloupe.call.holders import holders_of
 from jaxloupe.call.leaves import RESULT
 from jaxloupe.call.reach import ATOMS, Part, leaves_in, pytree_parts
 from jaxloupe.call.snapshot import Mutation, Snapshot
-from jaxloupe.frameworks import hijax, is_leaf, nnx
+from jaxloupe.frameworks import hijax, is_leaf, nnx, with_children
 
 
 def carried_changes(snapshot: Snapshot) -> list[Mutation]:
@@ -146,10 +146,4 @@ class Substitution:
             new = {key: self(item) for key, item in contents.items()}
             if holder.changed_keys(contents, new):
                 holder.write(new)
-        if holders or is_leaf(value):
-            return value
-
-        children, treedef = jax.tree.flatten(value, lambda inner: inner is not value)
-        new_children = [self(child) for child in children]
-        is_same = all(new is old for new, old in zip(new_children, children, strict=True))
-        return value if is_same else jax.tree.unflatten(treedef, new_children)
+        return value if holders or is_leaf(value) else with_children(value, self)

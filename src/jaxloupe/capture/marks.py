@@ -27,8 +27,7 @@ from jaxloupe.capture.recorder import ModuleTag, Recorder, current_recorder, rec
 from jaxloupe.core import traits
 from jaxloupe.core.functions import frames_from
 from jaxloupe.core.origin import Frame, ModuleRef
-from jaxloupe.frameworks import is_leaf, nnx
-from jaxloupe.pytree.fields import with_children
+from jaxloupe.frameworks import is_leaf, nnx, with_children
 from jaxloupe.pytree.leaves import is_array
 
 T = TypeVar("T")

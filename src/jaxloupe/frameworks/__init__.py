@@ -28,6 +28,15 @@ def is_leaf(node: object) -> bool:
     return jax.tree_util.all_leaves([node])
 
 
+def with_children(node: Any, visit: Callable[[Any], Any]) -> Any:
+    """Returns a node with `visit` applied to each child, or `node` itself if that changes none."""
+    children, treedef = jax.tree.flatten(node, lambda inner: inner is not node)
+    visited = [visit(child) for child in children]
+    if all(new is old for new, old in zip(visited, children, strict=True)):
+        return node
+    return jax.tree.unflatten(treedef, visited)
+
+
 def module_types() -> tuple[type, ...]:
     """Returns the classes of layers that are pytrees. Linen's are not."""
     return equinox.Module, *nnx.module_types()

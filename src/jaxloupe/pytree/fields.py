@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -61,12 +61,3 @@ def with_fields(node: Any, values: Mapping[str, Any]) -> Any:
     for name, value in static_values.items():
         object.__setattr__(result, name, value)
     return result
-
-
-def with_children(node: Any, visit: Callable[[Any], Any]) -> Any:
-    """Returns a node with `visit` applied to each child, or `node` itself if that changes none."""
-    children, treedef = jax.tree.flatten(node, lambda inner: inner is not node)
-    visited = [visit(child) for child in children]
-    if all(new is old for new, old in zip(visited, children, strict=True)):
-        return node
-    return jax.tree.unflatten(treedef, visited)

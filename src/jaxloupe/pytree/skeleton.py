@@ -14,8 +14,8 @@ import jax
 from jaxtyping import PyTree
 
 from jaxloupe import frameworks
-from jaxloupe.frameworks import is_leaf, nnx
-from jaxloupe.pytree.fields import fields, outermost, with_children, with_fields
+from jaxloupe.frameworks import is_leaf, nnx, with_children
+from jaxloupe.pytree.fields import fields, outermost, with_fields
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

@@ -13,9 +13,9 @@ from jaxtyping import PyTree
 
 from jaxloupe import frameworks
 from jaxloupe.core.table import Table
-from jaxloupe.frameworks import is_leaf, nnx
+from jaxloupe.frameworks import is_leaf, nnx, with_children
 from jaxloupe.pytree.diff import Difference, differences
-from jaxloupe.pytree.fields import one_level, with_children
+from jaxloupe.pytree.fields import one_level
 from jaxloupe.pytree.fixed import digest
 from jaxloupe.pytree.groups.integers import Integers
 from jaxloupe.pytree.groups.kinds import Grouping, Kind
